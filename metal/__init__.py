@@ -1,0 +1,1 @@
+"""Custom Metal kernels and their plain MLX references."""

@@ -1,0 +1,1 @@
+"""Train, fine-tune, inspect and talk to language models on a Mac."""

@@ -1,0 +1,1 @@
+"""Users' files, read as examples and cut into batches."""

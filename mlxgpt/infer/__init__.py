@@ -1,0 +1,1 @@
+"""Generating, scoring and inspecting with a loaded model."""

@@ -1,0 +1,1 @@
+"""The one model definition, with its cache, adapters and loss."""

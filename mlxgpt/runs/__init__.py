@@ -1,0 +1,1 @@
+"""Run folders: their settings, events and status. Needs no MLX."""

@@ -1,0 +1,86 @@
+"""What a run reports, to its callback and to its event file."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """A first start or a resume. Earlier events past `step` belong to lost work."""
+
+    step: int
+    total_steps: int | None  # None while only a time budget is known.
+    description: str
+    parameters: int
+    trainable_parameters: int
+    estimated_memory_bytes: int
+    memory_limit_bytes: int
+    device: str
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    step: int
+    loss: float
+    learning_rate: float
+    grad_norm: float
+    tokens: int  # Since the run began.
+    tokens_per_second: float
+    memory_bytes: int  # Arrays in use plus MLX's buffer cache.
+    fraction: float
+    seconds: float  # Spent in training steps since the run began.
+    seconds_left: float
+
+
+@dataclass(frozen=True, slots=True)
+class Validation:
+    step: int
+    loss: float
+    accuracy: float
+    best: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    step: int
+    prompt: str
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    step: int
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    step: int
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    step: int
+    paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    step: int
+    reason: Literal["done", "target", "no_gain", "stopped"]
+    tokens: int
+    val_loss: float | None  # Over all held-out data, for the weights that the run now loads.
+    best_step: int | None
+    train_seconds: float
+    peak_memory_bytes: int
+    device: str
+    kernels: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    step: int
+    message: str
+
+
+Event = Started | Progress | Validation | Sample | Saved | Notice | Paused | Finished | Failed
