@@ -1,1 +1,36 @@
 """Train, fine-tune, inspect and talk to language models on a Mac."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mlxgpt.errors import InputError as InputError
+    from mlxgpt.errors import MlxgptError as MlxgptError
+    from mlxgpt.infer.model import Model as Model
+    from mlxgpt.infer.model import load as load
+
+__version__ = "0.1.0"
+
+# Each public name and its module, imported at first use so that commands start quickly.
+_MODULES = {
+    "InputError": "errors",
+    "MlxgptError": "errors",
+    "Model": "infer.model",
+    "load": "infer.model",
+}
+
+if sys.platform == "linux":
+    from mlxgpt.blas import use_openblas
+
+    use_openblas()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'mlxgpt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mlxgpt.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_MODULES, "__version__"]

@@ -1,0 +1,3 @@
+from mlxgpt.cli.main import main
+
+main()

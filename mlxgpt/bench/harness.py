@@ -1,0 +1,72 @@
+"""What every benchmark shares: fair timing, and the rows of the report."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One figure of ours, beside a peer's if there is one. Each is the list of its repeats."""
+
+    name: str
+    unit: str  # Such as "s", "ms", "tokens/s" or "bytes". For a rate, more is better.
+    ours: Sequence[float]
+    peer: str | None = None
+    theirs: Sequence[float] = ()
+    note: str = ""
+
+    @property
+    def ratio(self) -> float | None:
+        """How many times better our median is than the peer's."""
+        if not (self.ours and self.theirs):
+            return None
+        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
+        better, worse = (ours, theirs) if self.unit.endswith("/s") else (theirs, ours)
+        return better / worse if worse else None
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "unit": self.unit,
+            "ours": _spread(self.ours),
+            "peer": self.peer,
+            "theirs": _spread(self.theirs),
+            "ratio": self.ratio,
+            "note": self.note,
+        }
+
+
+def _spread(values: Sequence[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    middle = statistics.median(values)
+    return {"median": middle, "min": min(values), "max": max(values), "repeats": len(values)}
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], repeats: int
+) -> dict[str, list[float]]:
+    """Seconds that each call took, after one untimed call to warm up.
+
+    Contenders take turns, in an order that reverses each round, so that heat and other load fall
+    on all alike. Each must finish its work (`mx.eval`) before it returns.
+    """
+    for call in contenders.values():
+        call()
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for _ in range(repeats):
+        for name in order:
+            start = time.perf_counter()
+            contenders[name]()
+            seconds[name].append(time.perf_counter() - start)
+        order.reverse()
+    return seconds
+
+
+def rates(count: float, seconds: Sequence[float]) -> list[float]:
+    """Items per second, for each repeat."""
+    return [count / taken for taken in seconds]

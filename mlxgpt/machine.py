@@ -1,0 +1,117 @@
+"""The device that MLX computes on, and how to treat it."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast
+
+import mlx.core as mx
+
+from mlxgpt.errors import MlxgptError
+
+Backend = Literal["metal", "cuda", "cpu"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CAFFEINATE = "/usr/bin/caffeinate"
+_SMALLEST_CACHE = 256 * 2**20
+
+# Lower-case fragments of the errors that MLX raises or passes on from Metal and CUDA.
+_OUT_OF_MEMORY = (
+    "[metal::malloc]",
+    "unable to allocate",
+    "insufficient memory",
+    "outofmemory",
+    "out of memory",
+    "bad_alloc",
+)
+_WATCHDOG = ("impactinginteractivity", "impacting interactivity", "gpu timeout", "gpu hang")
+
+
+def backend() -> Backend:
+    if mx.default_device().type == mx.cpu:
+        return "cpu"
+    return "metal" if mx.metal.is_available() else "cuda"
+
+
+def device_name() -> str:
+    """Such as `Apple M3 Max (Metal)`."""
+    kind = {"metal": "Metal", "cuda": "CUDA", "cpu": "CPU"}[backend()]
+    return f"{str(mx.device_info().get('device_name', 'Unknown')).strip()} ({kind})"
+
+
+def memory_limit() -> int:
+    """Bytes that arrays can take without starving the rest of the machine."""
+    if backend() == "metal":
+        return int(mx.device_info()["max_recommended_working_set_size"])
+    if backend() == "cuda":
+        return int(0.9 * int(mx.device_info()["total_memory"]))
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # Absent outside a container, and "max" when unlimited.
+        total = min(total, int(_CONTAINER_LIMIT.read_text()))
+    return int(0.8 * total)
+
+
+def compute_dtype() -> mx.Dtype:
+    """MLX's half-precision products on a CPU do not go through BLAS, and are far slower."""
+    return mx.float32 if backend() == "cpu" else mx.bfloat16
+
+
+def memory_in_use() -> int:
+    """Arrays, and the freed buffers that MLX keeps for reuse."""
+    return mx.get_active_memory() + mx.get_cache_memory()
+
+
+def limit_memory(needed_bytes: int) -> None:
+    """Prepares for work that peaks at `needed_bytes`.
+
+    By default MLX keeps freed buffers until they fill the machine, which makes a Mac swap.
+    One step's worth is enough for the next step to allocate nothing.
+    """
+    limit = memory_limit()
+    mx.set_cache_limit(max(_SMALLEST_CACHE, min(needed_bytes, limit - needed_bytes)))
+    if backend() == "metal":
+        mx.set_wired_limit(limit)  # Only buffers that exist are wired; they are never paged out.
+
+
+@contextmanager
+def keep_awake() -> Iterator[None]:
+    """Stops a Mac from idle-sleeping. `-w` ends the hold even if this process is killed."""
+    if sys.platform == "darwin":
+        # In its own session, so that a Ctrl-C meant for the run leaves the Mac awake to save.
+        command = [_CAFFEINATE, "-i", "-w", str(os.getpid())]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True) as hold:
+            try:
+                yield
+            finally:
+                hold.terminate()
+    else:
+        yield
+
+
+def compiled(function: Function, inputs: object = None, outputs: object = None) -> Function:
+    """`mx.compile` on a GPU. On a CPU that would run the C++ compiler for every fused kernel."""
+    if backend() == "cpu":
+        return function
+    return cast(Function, mx.compile(function, inputs=inputs, outputs=outputs))
+
+
+def explain_device_error(error: BaseException) -> MlxgptError | None:
+    """Plain words for a failure of the device, or None if the error is of another kind."""
+    text = str(error).lower() if isinstance(error, RuntimeError) else ""
+    if isinstance(error, MemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
+        return MlxgptError(
+            "Out of memory. Close other apps, or use a smaller batch, a shorter context, "
+            "or a smaller or quantized model."
+        )
+    if any(sign in text for sign in _WATCHDOG):
+        return MlxgptError(
+            "macOS stopped the GPU because one step held it too long for the display to stay "
+            "responsive. Use a smaller batch or a shorter context, or let the display sleep."
+        )
+    if "command buffer execution failed" in text:
+        return MlxgptError(f"The GPU failed, possibly because of another app: {error}")
+    return None

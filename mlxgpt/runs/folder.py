@@ -1,0 +1,140 @@
+"""A run's folder: its record, where its parts lie, and the lock that its trainer holds."""
+
+import fcntl
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from mlxgpt.errors import InputError
+from mlxgpt.files import PARTIAL_PREFIX, read_json, remove_partial_files, require_format, write_json
+
+RUN_FORMAT = 1
+RUNS_ROOT = Path("runs")
+_RECORD = "run.json"
+_OWNER_LOCK = ".owner"
+_ALIVE_LOCK = ".alive"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    format: int = RUN_FORMAT
+    kind: Literal["train", "finetune"]
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+    settings: dict[str, Any] = field(default_factory=dict)
+    architecture: dict[str, Any] | None = None
+    base: dict[str, Any] | None = None
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+def is_run(path: Path | str) -> bool:
+    return os.path.isfile(Path(path) / _RECORD)  # noqa: PTH113 - False for an impossible name too.
+
+
+def default_run_path(name: str) -> Path:
+    """A folder under ./runs that does not exist yet."""
+    stem = re.sub(r"[^\w.-]+", "-", name)[:60].strip(".-") or "run"
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    paths = (RUNS_ROOT / candidate for candidate in itertools.chain([stem], numbered))
+    return next(path for path in paths if not os.path.lexists(path))
+
+
+def require_free(path: Path) -> None:
+    """Refuses a place for a new run unless nothing is there, or only an empty folder."""
+    if is_run(path):
+        raise InputError(
+            f"{path} already holds a run. Continue it with `mlxgpt resume`, or choose another --out."
+        )
+    debris = (_OWNER_LOCK, _ALIVE_LOCK, PARTIAL_PREFIX, ".DS_Store")
+    if path.exists() and not (
+        path.is_dir() and all(entry.name.startswith(debris) for entry in path.iterdir())
+    ):
+        raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
+
+
+class Run:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.tokenizer_dir = self.path / "tokenizer"
+        self.checkpoint_dir = self.path / "checkpoints"
+        self.requests_dir = self.path / "requests"
+        self.events_path = self.path / "events.jsonl"
+        self.record_path = self.path / _RECORD
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def name(self) -> str:
+        return self.path.resolve().name
+
+    @classmethod
+    def create(cls, path: Path | str, record: RunRecord) -> Self:
+        run = cls(path)
+        require_free(run.path)
+        run.path.mkdir(parents=True, exist_ok=True)
+        with run.lock():
+            require_free(run.path)  # Another process may have got here first.
+            write_json(run.record_path, asdict(record))
+        return run
+
+    @classmethod
+    def open(cls, path: Path | str) -> Self:
+        run = cls(path)
+        if not is_run(path):
+            cause = f"it has no {_RECORD}" if run.path.exists() else "it does not exist"
+            raise InputError(f"{path} is not a run folder: {cause}")
+        _ = run.record  # Refuses a damaged or newer one now.
+        return run
+
+    @property
+    def record(self) -> RunRecord:
+        stored = read_json(self.record_path)
+        require_format(stored.get("format"), RUN_FORMAT, self.record_path)
+        if not (
+            stored.get("kind") in ("train", "finetune")
+            and isinstance(stored.get("created"), str)
+            and all(isinstance(stored.get(key), dict) for key in ("settings", "data"))
+            and all(isinstance(stored.get(key), dict | None) for key in ("architecture", "base"))
+        ):
+            raise InputError(
+                f"{self.record_path} is damaged: a field is missing or of a wrong type"
+            )
+        known = {entry.name for entry in fields(RunRecord)}
+        return RunRecord(**{key: value for key, value in stored.items() if key in known})
+
+    def update_record(self, **changes: Any) -> None:
+        write_json(self.record_path, asdict(replace(self.record, **changes)))
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Makes this the run's only writer. The system frees the lock however the process ends.
+
+        Writers compete for one file and `is_active` probes another, so that a probe can hold
+        a writer up for an instant but can never be mistaken for a second one.
+        """
+        with (self.path / _OWNER_LOCK).open("a") as owner:
+            try:
+                fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"{self.path} is in use by another process") from None
+            remove_partial_files(self.path)
+            shutil.rmtree(self.requests_dir, ignore_errors=True)  # Meant for an earlier trainer.
+            with (self.path / _ALIVE_LOCK).open("a") as alive:
+                fcntl.flock(alive, fcntl.LOCK_EX)
+                yield
+
+    def is_active(self) -> bool:
+        """Whether some process holds the lock."""
+        try:
+            with (self.path / _ALIVE_LOCK).open() as alive:
+                fcntl.flock(alive, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False

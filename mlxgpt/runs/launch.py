@@ -1,0 +1,45 @@
+"""Starting a run as a process of its own, which outlives the app and its terminal."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mlxgpt.files import cache_dir
+
+_TAIL_BYTES = 8192
+
+
+def launch(args: Sequence[str], run_path: Path) -> subprocess.Popen[bytes]:
+    """Runs `mlxgpt ARGS`. If it fails, `launch_error(run_path)` says why."""
+    with log_path(run_path).open("wb") as log:
+        return subprocess.Popen(
+            # -P keeps files in the user's folder from being imported in place of libraries.
+            [sys.executable, "-P", "-m", "mlxgpt", *args],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def log_path(run_path: Path) -> Path:
+    """Outside the run's folder, as a launch can fail before that exists."""
+    name = hashlib.sha256(os.fsencode(run_path.resolve())).hexdigest()[:16]
+    return cache_dir("logs") / f"{name}.log"
+
+
+def launch_error(run_path: Path) -> str | None:
+    """The error with which the last process launched for this run ended, if it left one."""
+    try:
+        with log_path(run_path).open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            tail = "\n" + log.read().decode(errors="replace").strip()
+    except OSError:
+        return None
+    if "\nerror: " in tail:
+        return tail.rpartition("\nerror: ")[2]
+    crashed = '\n  File "' in tail or "terminat" in tail.rpartition("\n")[2] or "what():" in tail
+    return tail.rpartition("\n")[2].strip() if crashed else None

@@ -1,0 +1,100 @@
+"""Appending to a run's event file, and following it from another process."""
+
+import os
+from collections.abc import Iterator
+
+from mlxgpt import limits
+from mlxgpt.runs.encoding import decode_line, encode_line
+from mlxgpt.runs.events import Event, Progress, Started, Validation
+from mlxgpt.runs.folder import Run
+from mlxgpt.runs.history import MAX_POINTS, History
+from mlxgpt.runs.snapshot import load_snapshot, save_snapshot
+
+_SNAPSHOT_BYTES = 2**20  # The most that a reader has to replay: about 4,000 events.
+_MARK_BYTES = 2**16
+
+
+class EventWriter:
+    """A callback that appends each event as one line. Use it while holding the run's lock."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __call__(self, event: Event) -> None:
+        line = encode_line(event)
+        with self._run.events_path.open("a+b") as file:
+            size = file.tell()
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                line = b"\n" + line  # A crash or a full disk tore the last line.
+            file.write(line)
+        if size // _SNAPSHOT_BYTES != (size + len(line)) // _SNAPSHOT_BYTES:
+            HistoryReader(self._run)
+
+
+class EventReader:
+    """Reads only the bytes added since the last call."""
+
+    def __init__(self, run: Run, offset: int = 0) -> None:
+        self._path = run.events_path
+        self.offset = offset
+
+    def read_new(self) -> list[Event]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[Event]:
+        if not self._path.is_file():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self.offset)
+            while line := file.readline(limits.MAX_EVENT_BYTES):
+                if len(line) < limits.MAX_EVENT_BYTES and not line.endswith(b"\n"):
+                    return  # Still being written.
+                self.offset += len(line)
+                if event := decode_line(line):
+                    yield event
+
+
+class HistoryReader:
+    """A run's History, up to date as of opening or the last `refresh`."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._snapshot = load_snapshot(run)
+        self.history = self._snapshot.history
+        stored = self._snapshot.offset
+        self.refresh()
+        if self._snapshot.offset - stored > _SNAPSHOT_BYTES // 4:
+            save_snapshot(run, self._snapshot)
+
+    def refresh(self) -> bool:
+        """Takes in new events, and says whether there were any."""
+        before = self._snapshot.offset
+        reader = EventReader(self._run, before)
+        for event in reader:
+            self.history.add(event)
+            self._mark(event, reader.offset)
+        self._snapshot.offset = reader.offset
+        return reader.offset > before
+
+    def detail(self, first_step: int, last_step: int) -> History:
+        """The series between two steps, read again from the file, for zooming in."""
+        marks = list(self._snapshot.marks)
+        start = max((offset for step, offset in marks if step < first_step), default=0)
+        end = min((offset for step, offset in marks if step > last_step), default=None)
+        history, reader = History(), EventReader(self._run, start)
+        for event in reader:
+            plotted = isinstance(event, Progress | Validation)
+            if isinstance(event, Started) or (plotted and first_step <= event.step <= last_step):
+                history.add(event)
+            if end is not None and reader.offset >= end:
+                break
+        return history
+
+    def _mark(self, event: Event, offset: int) -> None:
+        marks = self._snapshot.marks
+        if isinstance(event, Started):
+            marks[:] = [mark for mark in marks if mark[0] <= event.step]
+        elif isinstance(event, Progress):
+            last = marks[-1][1] if marks else 0
+            if offset - last >= max(_MARK_BYTES, 4 * offset // MAX_POINTS):
+                marks.append((event.step, offset))

@@ -1,0 +1,127 @@
+"""What state runs are in, without loading a model."""
+
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Literal
+
+from mlxgpt.errors import InputError
+from mlxgpt.runs.events import Failed, Finished
+from mlxgpt.runs.folder import RUNS_ROOT, Run, is_run
+from mlxgpt.runs.history import History, Point
+from mlxgpt.runs.launch import launch_error, log_path
+from mlxgpt.runs.log import HistoryReader
+
+Status = Literal[
+    "starting", "running", "paused", "done", "stopped", "failed", "crashed", "unreadable"
+]
+
+_SPARKLINE_POINTS = 20
+_SECONDS_TO_LOCK = 5  # A new run is unlocked for a moment before its trainer takes it.
+_KILLED = "The process ended without a word: it was killed, or the machine ran out of memory."
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    path: Path
+    name: str
+    status: Status
+    kind: str = ""
+    created: str = ""
+    updated: float = 0.0  # Seconds since the epoch.
+    description: str = ""
+    step: int = 0
+    total_steps: int | None = None
+    best_loss: float | None = None  # On held-out data.
+    best_step: int | None = None
+    losses: tuple[float, ...] = ()  # The training loss from start to end, for a sparkline.
+    cause: str | None = None  # Why it failed, crashed or cannot be read.
+
+
+def summarize(run: Run, reader: HistoryReader | None = None) -> RunSummary:
+    """Pass the reader that already follows the run, if there is one; it is refreshed."""
+    try:
+        return _summarize(run, reader or HistoryReader(run))
+    except (InputError, OSError) as error:
+        return RunSummary(run.path, run.name, "unreadable", cause=str(error))
+
+
+def _summarize(run: Run, reader: HistoryReader) -> RunSummary:
+    record, history = run.record, reader.history
+    # Probed on both sides of the read, or a run that starts or ends meanwhile would look crashed.
+    active = run.is_active()
+    reader.refresh()
+    active = active or run.is_active()
+    updated = (run.events_path if run.events_path.exists() else run.record_path).stat().st_mtime
+    status = _status(history, active, time.time() - updated)
+    best_loss, best_step = (history.best.loss, history.best.step) if history.best else (None, None)
+    if isinstance(history.outcome, Finished) and history.outcome.val_loss is not None:
+        best_loss, best_step = history.outcome.val_loss, history.outcome.best_step
+    return RunSummary(
+        path=run.path,
+        name=run.name,
+        status=status,
+        kind=record.kind,
+        created=record.created,
+        updated=updated,
+        description=history.started.description if history.started else "",
+        step=history.step,
+        total_steps=history.started.total_steps if history.started else None,
+        best_loss=best_loss,
+        best_step=best_step,
+        losses=_averages(history.series["loss"]),
+        cause=_cause(run, history, status),
+    )
+
+
+def _status(history: History, active: bool, idle_seconds: float) -> Status:
+    if active and (history.started is None or history.outcome is not None):
+        # An outcome just written is this process's own; an old one is being resumed from.
+        if history.outcome is None or idle_seconds > 1:
+            return "starting"
+    elif active:
+        return "paused" if history.paused else "running"
+    if isinstance(history.outcome, Finished):
+        return "stopped" if history.outcome.reason == "stopped" else "done"
+    if history.outcome:
+        return "failed"
+    return "starting" if not history.started and idle_seconds < _SECONDS_TO_LOCK else "crashed"
+
+
+def _cause(run: Run, history: History, status: Status) -> str | None:
+    if status == "failed" and isinstance(history.outcome, Failed):
+        return history.outcome.message
+    return launch_error(run.path) or _KILLED if status == "crashed" else None
+
+
+def _averages(points: list[Point]) -> tuple[float, ...]:
+    spans: dict[int, list[float]] = {}
+    for step, value in points:
+        share = (step - points[0][0]) / (points[-1][0] - points[0][0] + 1)
+        spans.setdefault(int(share * _SPARKLINE_POINTS), []).append(value)
+    return tuple(fmean(values) for values in spans.values())
+
+
+def find_runs(root: Path = RUNS_ROOT) -> list[Run]:
+    """The run at `root`, or those in the two levels of folders under it."""
+    if is_run(root):
+        return [Run(root)]
+    records = sorted([*root.glob("*/run.json"), *root.glob("*/*/run.json")])
+    return [Run(record.parent) for record in records]
+
+
+def list_runs(root: Path = RUNS_ROOT) -> list[RunSummary]:
+    """Newest first."""
+    return sorted(map(summarize, find_runs(root)), key=lambda run: run.created, reverse=True)
+
+
+def delete_run(run: Run) -> None:
+    """Refuses a run in progress, and any folder that is not a run."""
+    folder = Run.open(run.path).path.resolve()
+    with run.lock():
+        log_path(folder).unlink(missing_ok=True)
+        shutil.rmtree(folder)
+    if run.path.is_symlink():
+        run.path.unlink()
