@@ -49,7 +49,7 @@ def require_free(path: Path) -> None:
     """Refuses a place for a new run unless nothing is there, or only an empty folder."""
     if is_run(path):
         raise InputError(
-            f"{path} already holds a run. Continue it with `mlxgpt resume`, or choose another --out."
+            f"{path} already holds a run. Use `mlxgpt resume`, or choose another --out."
         )
     debris = (_OWNER_LOCK, _ALIVE_LOCK, PARTIAL_PREFIX, ".DS_Store")
     if path.exists() and not (

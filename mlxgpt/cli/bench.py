@@ -1,0 +1,85 @@
+"""`mlxgpt bench`"""
+
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+from rich.table import Table
+
+from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.errors import MlxgptError
+from mlxgpt.terminal import format_bytes, format_count, one_line
+
+
+def bench(
+    *areas: str,
+    quick: Annotated[bool, Parameter(negative=())] = False,
+    json: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Measure speed on this machine, beside peers.
+
+    Parameters
+    ----------
+    areas
+        Any of kernels, train, finetune, generate, serve and tui. All of them by default.
+    quick
+        Use small sizes and few repeats.
+    json
+        Print one JSON object in place of the table.
+    """
+    from mlxgpt.bench.suite import run_benchmarks
+
+    report = run_benchmarks(areas, quick, on_row=_announce)
+    if json:
+        print_json(report)
+    else:
+        stdout.print(", ".join(_machine_facts(report["machine"])), soft_wrap=True)
+        stdout.print(_table(report["results"]))
+    if report["failures"]:
+        causes = (f"the {area} benchmark failed: {why}" for area, why in report["failures"].items())
+        raise MlxgptError("; ".join(causes))
+
+
+def _announce(row: dict[str, Any]) -> None:
+    """Rows appear as they come, so that a long benchmark cut short still leaves figures."""
+    area, name, ours, peer, theirs, ratio = _cells(row)
+    beside = f"; {peer} {theirs}; {ratio}" if peer else ""
+    stderr.print(f"{area}: {name}: {ours}{beside}".replace("\n", " "), soft_wrap=True, style="dim")
+
+
+def _machine_facts(machine: dict[str, Any]) -> list[str]:
+    return [
+        machine["device"],
+        f"{format_bytes(machine['memory_limit_bytes'])} usable",
+        machine["system"],
+        *(f"{name} {version}" for name, version in machine["versions"].items()),
+    ]
+
+
+def _table(rows: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False, caption="Medians, ± half the range over repeats.")
+    for heading in ("Area", "Work", "mlxgpt", "Peer", "Its figure", "Ratio"):
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*_cells(row))
+    return table
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        row["area"],
+        one_line(row["name"]) + (f"\n({one_line(row['note'])})" if row["note"] else ""),
+        _figure(row["ours"], row["unit"]),
+        row["peer"] or "",
+        _figure(row["theirs"], row["unit"]),
+        f"{row['ratio']:.2f}x" if row["ratio"] else "",
+    )
+
+
+def _figure(spread: dict[str, float] | None, unit: str) -> str:
+    if spread is None:
+        return ""
+    median = spread["median"]
+    text = format_bytes(median) if unit == "bytes" else f"{format_count(median)} {unit}"
+    if spread["repeats"] > 1 and median:
+        text += f" ±{(spread['max'] - spread['min']) / 2 / abs(median):.0%}"
+    return text

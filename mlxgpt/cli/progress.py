@@ -1,0 +1,140 @@
+"""A run's events on standard error: a live bar in a terminal, plain lines anywhere else."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from mlxgpt.cli.curve import loss_curve
+from mlxgpt.cli.output import stderr
+from mlxgpt.runs.events import (
+    Event,
+    Finished,
+    Notice,
+    Paused,
+    Progress,
+    Sample,
+    Started,
+    Validation,
+)
+from mlxgpt.runs.history import History
+from mlxgpt.terminal import format_bytes, format_count, format_duration, printable
+
+_SECONDS_PER_REDRAW = 0.2
+_SECONDS_PER_LINE = 5.0
+_ENDINGS = {
+    "done": "Finished",
+    "target": "Reached the target loss",
+    "no_gain": "Validation loss stopped improving",
+    "stopped": "Stopped and saved",
+}
+
+
+class ProgressDisplay:
+    """`with ProgressDisplay() as on_event:`. It draws from the caller's thread, and sparingly."""
+
+    def __init__(self, console: Console = stderr) -> None:
+        self._console = console
+        self._history = History()
+        self._live = Live(
+            console=console, auto_refresh=False, transient=True, redirect_stdout=False
+        )
+        self._next_update = 0.0
+
+    def __enter__(self) -> Callable[[Event], None]:
+        return self._show
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):
+            self._live.stop()
+
+    def _show(self, event: Event) -> None:
+        self._history.add(event)
+        try:
+            if isinstance(event, Progress):
+                self._update(event)
+            elif isinstance(event, Finished):
+                self._live.stop()
+                self._print_curve()
+            if line := _describe(event):
+                self._console.print(line, soft_wrap=True)
+        except OSError:  # The terminal closed; the run still has to save.
+            self._console.quiet = True
+
+    def _update(self, event: Progress) -> None:
+        if time.monotonic() < self._next_update:
+            return
+        started = self._history.started
+        total = f"/{started.total_steps:,}" if started and started.total_steps else ""
+        figures = (
+            f"step {event.step:,}{total}  loss {event.loss:.3f}  "
+            f"{format_count(event.tokens_per_second)} tok/s  {format_bytes(event.memory_bytes)}  "
+            f"{format_duration(event.seconds_left)} left"
+        )
+        if self._console.is_interactive:
+            self._live.update(_bar(event.fraction, figures))
+            self._live.start()
+            self._live.refresh()
+            self._next_update = time.monotonic() + _SECONDS_PER_REDRAW
+        else:
+            self._console.print(figures, soft_wrap=True)
+            self._next_update = time.monotonic() + _SECONDS_PER_LINE
+
+    def _print_curve(self) -> None:
+        series = self._history.series
+        if len(series["loss"]) > 1 and self._console.encoding.startswith("utf"):
+            self._console.print(loss_curve(series["loss"], series["val_loss"], self._console.width))
+
+
+def _bar(fraction: float, figures: str) -> RenderableType:
+    row = Table.grid(padding=(0, 1), expand=True)
+    row.add_column(ratio=1)
+    row.add_column(no_wrap=True)
+    row.add_row(ProgressBar(total=1, completed=fraction, complete_style="cyan"), figures)
+    return row
+
+
+def _describe(event: Event) -> Text | None:
+    """Failures are left to the command, which reports each once."""
+    match event:
+        case Started():
+            return Text.assemble((printable(event.description), "bold"), "\n", _plan(event))
+        case Validation():
+            figures = f"validation loss {event.loss:.3f}  accuracy {event.accuracy:.1%}"
+            return Text(f"step {event.step:,}  {figures}{'  (best)' if event.best else ''}")
+        case Sample():
+            heading = (f"Sample at step {event.step:,}\n", "dim")
+            return Text.assemble(heading, (printable(event.prompt), "bold"), printable(event.text))
+        case Notice():
+            return Text(f"note: {printable(event.text)}")
+        case Paused():
+            return Text(f"{'Paused' if event.paused else 'Continuing'} at step {event.step:,}")
+        case Finished():
+            return Text(_result(event), "bold")
+    return None
+
+
+def _plan(event: Started) -> str:
+    size = f"{format_count(event.parameters)} parameters"
+    if event.trainable_parameters != event.parameters:
+        size += f" ({format_count(event.trainable_parameters)} trained)"
+    needed, limit = map(format_bytes, (event.estimated_memory_bytes, event.memory_limit_bytes))
+    resumed = f", resuming at step {event.step:,}" if event.step else ""
+    return f"{size}, about {needed} of {limit} memory on {event.device}{resumed}"
+
+
+def _result(event: Finished) -> str:
+    result = (
+        f"{_ENDINGS.get(event.reason, 'Finished')} at step {event.step:,}: "
+        f"{format_count(event.tokens)} tokens in {format_duration(event.train_seconds)}"
+    )
+    if event.val_loss is not None:
+        result += f", validation loss {event.val_loss:.3f}"
+    if event.best_step not in (None, event.step):
+        result += f" (weights from step {event.best_step:,})"
+    return result

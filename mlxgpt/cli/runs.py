@@ -1,0 +1,60 @@
+"""`mlxgpt runs`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.table import Table
+
+from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.errors import InputError
+from mlxgpt.runs.folder import RUNS_ROOT
+from mlxgpt.runs.status import RunSummary, list_runs
+from mlxgpt.terminal import one_line, sparkline
+
+
+def runs(
+    folder: Path = RUNS_ROOT, /, *, json: Annotated[bool, Parameter(negative=())] = False
+) -> None:
+    """List runs, with their status and best loss.
+
+    Parameters
+    ----------
+    folder
+        A run, or a folder of runs.
+    json
+        Print a JSON list.
+    """
+    if folder != RUNS_ROOT and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    summaries = list_runs(folder)
+    if json:
+        print_json([{"run": summary.path, **asdict(summary)} for summary in summaries])
+    elif summaries:
+        stdout.print(_table(summaries), width=None if stdout.is_terminal else 1000, crop=False)
+        for summary in summaries:
+            if summary.cause:
+                stderr.print(one_line(f"{summary.path}: {summary.cause}"), soft_wrap=True)
+    else:
+        stderr.print(f"No runs in {one_line(str(folder))}. Start one with `mlxgpt train`.")
+
+
+def _table(summaries: list[RunSummary]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Run", overflow="fold")
+    table.add_column("Kind")
+    table.add_column("Status")
+    table.add_column("Step", justify="right")
+    table.add_column("Best loss", justify="right")
+    table.add_column("Training loss", no_wrap=True)
+    for run in summaries:
+        table.add_row(
+            one_line(str(run.path)),
+            run.kind,
+            run.status,
+            f"{run.step:,}" + (f"/{run.total_steps:,}" if run.total_steps else ""),
+            "" if run.best_loss is None else f"{run.best_loss:.3f}",
+            sparkline(run.losses),
+        )
+    return table
