@@ -1,1 +1,23 @@
-"""Custom Metal kernels and their plain MLX references."""
+"""Fused operations: our Metal kernels where they are proved and faster, else MLX's own."""
+
+from mlxgpt.metal.attend import attention, attention_weights
+from mlxgpt.metal.dispatch import KernelChoice, kernels_used, use_kernels
+from mlxgpt.metal.norm import add_rms_norm, rms_norm
+from mlxgpt.metal.qkv import rope, split_qkv
+from mlxgpt.metal.rotation import Positions, Rotation
+from mlxgpt.metal.softmax import masked_softmax
+
+__all__ = [
+    "KernelChoice",
+    "Positions",
+    "Rotation",
+    "add_rms_norm",
+    "attention",
+    "attention_weights",
+    "kernels_used",
+    "masked_softmax",
+    "rms_norm",
+    "rope",
+    "split_qkv",
+    "use_kernels",
+]
