@@ -1,0 +1,70 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    name: ${{ matrix.os }}, Python ${{ matrix.python }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-15, python: "3.11" }
+          - { os: macos-26, python: "3.14" }
+          - { os: ubuntu-24.04, python: "3.12" }
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+
+      - name: Require Metal
+        if: runner.os == 'macOS'
+        run: |
+          scripts/run --version
+          .venv/bin/python - <<'PYTHON'
+          import mlx.core as mx
+          from mlxgpt import machine
+
+          assert machine.backend() == "metal", "This runner has no Metal GPU."
+          assert mx.arange(4).sum().item() == 6
+          print(mx.device_info())
+          PYTHON
+          scripts/run doctor
+
+      - name: Lint and test
+        run: .ci/run
+
+      - name: Check the installed package
+        run: scripts/check-release
+
+      - name: Benchmark
+        if: runner.os == 'macOS' && !cancelled()
+        shell: bash
+        run: scripts/run bench --quick --json 2>&1 >bench.json | tee bench.log
+
+      - uses: actions/upload-artifact@v5
+        if: runner.os == 'macOS' && !cancelled()
+        with:
+          name: bench-${{ matrix.os }}
+          path: |
+            bench.json
+            bench.log
