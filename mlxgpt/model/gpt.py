@@ -1,0 +1,215 @@
+"""The model: a decoder-only transformer, shaped by an `Architecture` into any supported family.
+
+B is the batch, T the tokens, C the width, H the heads and D a head's width. Q, K and V share one
+matrix, as do a gated MLP's two inputs, and each residual add is fused into the norm after it.
+"""
+
+from dataclasses import dataclass
+from functools import cache as memoized
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxgpt import metal
+from mlxgpt.architecture import Architecture, Rope
+from mlxgpt.model.activations import activate
+from mlxgpt.model.network import AttentionCache, Network, Positions, Trace, TrainingMode, recomputed
+from mlxgpt.model.randomness import drop
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """What every block shares during one forward pass."""
+
+    positions: Positions
+    documents: mx.array | None
+    cache: AttentionCache | None
+    trace: Trace | None
+    mode: TrainingMode
+
+
+class Norm(nn.Module):
+    def __init__(self, kind: str, width: int, eps: float) -> None:
+        super().__init__()
+        self.centered = kind == "layer"
+        self.eps = eps
+        if kind != "rms_no_gain":
+            self.weight = mx.ones((width,))
+        if self.centered:
+            self.bias = mx.zeros((width,))
+
+    def __call__(self, x: mx.array) -> mx.array:
+        if self.centered:
+            return mx.fast.layer_norm(x, self.weight, self.bias, self.eps)
+        return metal.rms_norm(x, self.get("weight"), self.eps)
+
+    def after_adding(self, x: mx.array, update: mx.array | None) -> tuple[mx.array, mx.array]:
+        """The residual stream with `update` added, and that stream normed."""
+        if update is not None and not self.centered:
+            return metal.add_rms_norm(update, x, self.get("weight"), self.eps)
+        x = x if update is None else x + update
+        return x, self(x)
+
+
+class Attention(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.heads, self.kv_heads = arch.heads, arch.kv_heads
+        self.scale = arch.attention_scale or arch.head_dim**-0.5
+        self.window = arch.window_of(layer)
+        rope = arch.rope_of(layer)
+        # Held in a partial, since a module would take a tuple for a group of weights.
+        self.split = partial(
+            metal.split_qkv,
+            rotation=_rotation(rope) if rope else None,
+            norm_eps=arch.norm_eps if arch.qk_norm else None,
+        )
+        self.qkv = nn.Linear(arch.width, sum(arch.qkv_widths), bias=arch.qkv_bias)
+        self.out = nn.Linear(arch.qkv_widths[0], arch.width, bias=arch.out_bias)
+        if arch.qk_norm == "rms":
+            self.q_norm = Norm("rms", arch.head_dim, arch.norm_eps)
+            self.k_norm = Norm("rms", arch.head_dim, arch.norm_eps)
+
+    def __call__(self, x: mx.array, shared: _Pass) -> mx.array:
+        has_gains = "q_norm" in self
+        q, k, v = self.split(  # (B, H, T, D)
+            self.qkv(x),
+            self.heads,
+            self.kv_heads,
+            positions=shared.positions,
+            q_gain=self.q_norm.weight if has_gains else None,
+            k_gain=self.k_norm.weight if has_gains else None,
+        )
+        scale, window, documents = self.scale, self.window, shared.documents
+        if shared.cache is not None:
+            mixed = shared.cache.attend(self.layer, q, k, v, scale=scale, window=window)
+        else:
+            mixed = metal.attention(
+                q,
+                k,
+                v,
+                scale=scale,
+                documents=documents,
+                window=window,
+                dropout=shared.mode.dropout,
+            )
+        if shared.trace and shared.trace.with_attention:
+            weights = metal.attention_weights(q, k, scale=scale, documents=documents, window=window)
+            shared.trace.attention.append(weights)
+        return self.out(mixed.transpose(0, 2, 1, 3).flatten(2))
+
+
+class MLP(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.gated = arch.gated
+        self.activation = arch.activation
+        self.up = nn.Linear(arch.width, arch.mlp_width * (1 + arch.gated), bias=arch.mlp_bias)
+        self.down = nn.Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.down(activate(self.up(x), self.activation, self.gated))
+
+
+class Block(nn.Module):
+    def __init__(self, arch: Architecture, layer: int) -> None:
+        super().__init__()
+        norm = partial(Norm, arch.norm, arch.width, arch.norm_eps)
+        self.attention_norm = norm()
+        self.attention = Attention(arch, layer)
+        self.mlp_norm = norm()
+        self.mlp = MLP(arch)
+        if arch.sandwich_norm:
+            self.attention_out_norm = norm()
+            self.mlp_out_norm = norm()
+
+    def __call__(
+        self, shared: _Pass, x: mx.array, update: mx.array | None = None
+    ) -> tuple[mx.array, mx.array]:
+        """Takes and returns the residual stream, with an update that is yet to be added to it."""
+        x, normed = self.attention_norm.after_adding(x, update)
+        update = self._finish(self.attention(normed, shared), "attention_out_norm", shared.mode)
+        x, normed = self.mlp_norm.after_adding(x, update)
+        return x, self._finish(self.mlp(normed), "mlp_out_norm", shared.mode)
+
+    def _finish(self, update: mx.array, norm: str, mode: TrainingMode) -> mx.array:
+        if norm in self:
+            update = self[norm](update)
+        return drop(drop(update, mode.dropout), mode.layer_drop, (update.shape[0], 1, 1))
+
+
+class GPT(Network):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = arch = architecture
+        self.embedding = nn.Embedding(arch.vocab_size, arch.width)
+        if not arch.rope:
+            self.position_embedding = nn.Embedding(arch.context, arch.width)
+        self.blocks = [Block(arch, layer) for layer in range(arch.layers)]
+        self.norm = Norm(arch.norm, arch.width, arch.norm_eps)
+        if not arch.tied:
+            self.output = nn.Linear(arch.width, arch.vocab_size, bias=False)
+        self.eval()
+
+    def __call__(
+        self,
+        ids: mx.array,
+        *,
+        documents: mx.array | None = None,
+        positions: Positions | None = None,
+        cache: AttentionCache | None = None,
+        trace: Trace | None = None,
+    ) -> mx.array:
+        if positions is None:
+            positions = _default_positions(ids.shape[1], documents, cache)
+        mode = self.training_mode if self.training else TrainingMode()
+        shared = _Pass(positions, documents, cache, trace, mode)
+
+        stream: tuple[mx.array, ...] = (drop(self._embed(ids, positions), mode.dropout),)
+        if trace:
+            trace.hidden.append(stream[0])
+        for block in self.blocks:
+            forward = partial(block, shared)
+            stream = (recomputed(block, forward) if mode.checkpointing else forward)(*stream)
+            if trace:
+                trace.hidden.append(stream[0] + stream[1])
+        return self.norm.after_adding(*stream)[1]
+
+    def head(self, hidden: mx.array) -> mx.array:
+        return self.embedding.as_linear(hidden) if self.architecture.tied else self.output(hidden)
+
+    @property
+    def head_module(self) -> nn.Module:
+        return self.embedding if self.architecture.tied else self.output
+
+    def _embed(self, ids: mx.array, positions: Positions) -> mx.array:
+        x: mx.array = self.embedding(ids)  # (B, T, C)
+        if self.architecture.embedding_scale != 1:
+            x = x * self.architecture.embedding_scale
+        if self.architecture.rope:
+            return x
+        places = mx.array(positions)
+        if places.ndim < 2:
+            places = places.reshape(-1, 1) + mx.arange(ids.shape[1])
+        # Padding may lie past the table's end, and MLX does not check indices.
+        return x + self.position_embedding(mx.clip(places, 0, self.architecture.context - 1))
+
+
+def _default_positions(
+    length: int, documents: mx.array | None, cache: AttentionCache | None
+) -> Positions:
+    if cache is not None:
+        return cache.positions(length)
+    if documents is None:
+        return 0
+    # Each packed document counts from zero, as it would alone.
+    index = mx.arange(length)
+    starts = mx.where(documents != mx.roll(documents, 1, axis=1), index, 0)
+    return index - mx.cummax(starts, axis=1)
+
+
+@memoized
+def _rotation(rope: Rope) -> metal.Rotation:
+    return metal.Rotation(rope.frequencies(), rope.adjacent, rope.magnitude)

@@ -1,0 +1,93 @@
+"""The head and cross-entropy, a chunk of positions at a time, so the full logits never exist.
+
+`hidden` is (N, C) and `targets` is (N,), with a negative target where nothing is scored.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map
+
+from mlxgpt.model.network import Network
+
+LOGITS_PER_CHUNK = 2**26
+
+
+def token_losses(logits: mx.array, targets: mx.array, smoothing: float = 0.0) -> mx.array:
+    """Float32 loss in nats at each position; zero where unscored."""
+    if mx.default_device() == mx.cpu:
+        logits = logits.astype(mx.float32)  # MLX's CPU path reduces in the logits' dtype.
+    classes = mx.maximum(targets, 0)
+    losses = mx.fast.cross_entropy(logits, classes)
+    if smoothing:
+        chosen = mx.take_along_axis(logits, classes[..., None], -1).squeeze(-1).astype(mx.float32)
+        losses = losses + smoothing * (chosen - logits.astype(mx.float32).mean(-1))
+    return mx.where(targets >= 0, losses, 0)
+
+
+def score(network: Network, hidden: mx.array, targets: mx.array) -> tuple[mx.array, mx.array]:
+    """The summed loss, and how many targets were the top prediction."""
+    loss, correct = mx.array(0.0), mx.array(0)
+    for rows in _chunks(network, len(targets)):
+        logits = network.head(_after(hidden[rows], loss, correct) if rows.start else hidden[rows])
+        loss = loss + token_losses(logits, targets[rows]).sum()
+        correct = correct + (logits.argmax(-1) == targets[rows]).sum()
+    return loss, correct
+
+
+def training_loss(
+    network: Network, hidden: mx.array, targets: mx.array, weight: mx.array, smoothing: float = 0.0
+) -> mx.array:
+    """The summed loss times `weight`, differentiable in `hidden` and the head's weights."""
+    head = network.head_module
+    chunks = list(_chunks(network, len(targets)))
+
+    def chunk_loss(weights: Any, hidden: mx.array, rows: slice) -> mx.array:
+        head.update(weights)
+        return token_losses(network.head(hidden), targets[rows], smoothing).sum() * weight
+
+    if len(chunks) == 1:
+        return chunk_loss({}, hidden, chunks[0])
+
+    @mx.custom_function
+    def loss_with_gradients(weights: Any, hidden: mx.array) -> Any:
+        # Taking each chunk's gradient at once frees its logits without computing them twice.
+        loss, by_hidden = mx.array(0.0), list[mx.array]()
+        by_weights = tree_map(lambda _: mx.array(0.0), weights)
+        for rows in chunks:
+            part = _after(hidden[rows], loss, by_hidden[-1]) if rows.start else hidden[rows]
+            value, (more, gradient) = mx.value_and_grad(chunk_loss, (0, 1))(weights, part, rows)
+            by_weights = tree_map(lambda total, g: total + g.astype(mx.float32), by_weights, more)
+            by_hidden.append(_after(gradient, *_leaves(by_weights)))
+            loss = loss + value
+        by_weights = tree_map(lambda g, w: g.astype(w.dtype), by_weights, weights)
+        return loss, by_weights, mx.concatenate(by_hidden)
+
+    @loss_with_gradients.vjp
+    def scale_gradients(_: Any, cotangents: Any, outputs: Any) -> Any:
+        return tree_map(lambda g: g * cotangents[0].astype(g.dtype), tuple(outputs[1:]))
+
+    weights = head.trainable_parameters()
+    loss: mx.array = loss_with_gradients(weights, hidden)[0]
+    head.update(weights)
+    return loss
+
+
+def chunk_rows(vocab_size: int) -> int:
+    return max(LOGITS_PER_CHUNK // vocab_size // 64 * 64, 1)
+
+
+def _chunks(network: Network, count: int) -> Iterator[slice]:
+    size = chunk_rows(network.architecture.vocab_size)
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _after(x: mx.array, *earlier: mx.array) -> mx.array:
+    """`x`, held back until `earlier` is done; MLX would otherwise start every chunk at once."""
+    held: mx.array = mx.depends(x, list(earlier)) if earlier else x
+    return held
+
+
+def _leaves(tree: Any) -> list[mx.array]:
+    return [leaf for _, leaf in tree_flatten(tree)]

@@ -1,0 +1,79 @@
+"""What training and generation need of a network, be it ours or another library's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxgpt.architecture import Architecture
+from mlxgpt.model.randomness import drawing_from
+
+Positions = int | mx.array
+
+
+class AttentionCache(Protocol):
+    def positions(self, length: int) -> Positions:
+        """Where the next `length` tokens stand: one offset, one per row, or one per token."""
+
+    def attend(
+        self, layer: int, q: mx.array, k: mx.array, v: mx.array, *, scale: float, window: int | None
+    ) -> mx.array:
+        """Store `k` and `v`, and attend over all that is stored. Arrays are (B, H, T, D)."""
+
+
+@dataclass
+class Trace:
+    """Filled by an uncached forward pass."""
+
+    with_attention: bool = True
+    hidden: list[mx.array] = field(default_factory=list)  # The embedding, then each block's output.
+    attention: list[mx.array] = field(default_factory=list)  # (B, H, T, T) for each block.
+
+
+@dataclass(frozen=True)
+class TrainingMode:
+    """Applies only while `network.training` is set."""
+
+    dropout: float = 0.0
+    layer_drop: float = 0.0
+    checkpointing: bool = False
+
+
+class Network(nn.Module):
+    architecture: Architecture  # For a foreign network only the dimensions hold.
+    packs = True  # Whether `documents` keeps examples in one row apart.
+    training_mode = TrainingMode()
+
+    def __call__(
+        self,
+        ids: mx.array,
+        *,
+        documents: mx.array | None = None,
+        positions: Positions | None = None,
+        cache: Any = None,
+        trace: Trace | None = None,
+    ) -> mx.array:
+        """Hidden states (B, T, C) of `ids` (B, T), ready for `head`."""
+        raise NotImplementedError
+
+    def head(self, hidden: mx.array) -> mx.array:
+        raise NotImplementedError
+
+    @property
+    def head_module(self) -> nn.Module:
+        """The module that holds every weight that `head` reads."""
+        raise NotImplementedError
+
+
+def recomputed(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """One use of `forward`, run again in the backward pass in place of keeping its activations."""
+    key = mx.random.randint(0, 2**31 - 1, (2,)).astype(mx.uint32)
+
+    def repeatable(*arrays: mx.array) -> Any:
+        with drawing_from(key):  # The second run must draw the first one's dropout masks.
+            return forward(*arrays)
+
+    checkpointed: Callable[..., Any] = nn.utils.checkpoint(module, repeatable)
+    return checkpointed
