@@ -1,0 +1,172 @@
+"""Finds the files behind the paths that a user names: files, folders and zip archives."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path, PurePath
+
+from mlxgpt.data.archives import damage_reported, open_archive
+from mlxgpt.data.omissions import Omissions
+from mlxgpt.data.source import Source
+from mlxgpt.errors import InputError
+from mlxgpt.notices import notice
+
+Paths = Sequence[str | Path] | str | Path
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".tab"}
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+_ROW_SUFFIXES = TABLE_SUFFIXES | JSON_SUFFIXES | {".parquet"}
+_TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
+_SUFFIXES = _ROW_SUFFIXES | _TEXT_SUFFIXES | {".pdf", ".docx", ".zip"}
+
+_ADVICE = {
+    ".xlsx .xls .xlsm .ods .numbers": "export the sheet as CSV (UTF-8)",
+    ".doc .odt .pages .rtf .rtfd .epub .pptx": "export it as DOCX or plain text",
+    ".gz .tgz .bz2 .xz .zst .tar .7z .rar": "unpack it first",
+    ".arrow .feather .sqlite .db .pkl": "export it as JSONL or Parquet",
+    ".png .jpg .jpeg .heic .safetensors .gguf .npy .bin": "it holds no text",
+}
+# Left by Finder, Windows and Office; nobody means these as data.
+_CLUTTER = re.compile(r"\.DS_Store|__MACOSX|\._.*|~\$.*|Thumbs\.db|desktop\.ini|Icon\r", re.I)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I)
+_SPLIT = re.compile(r"(train|valid|validation|val|dev|test)(-\d+-of-\d+[-\w]*)?", re.I)
+
+
+def find_sources(paths: Paths, omissions: Omissions) -> Iterator[Source]:
+    """Every readable file, in a fixed order. One in an archive is valid until the next."""
+    for source in _sources_on_disk(paths, omissions):
+        if source.suffix == ".zip":
+            yield from _archive_members(source, omissions)
+        else:
+            yield source
+
+
+def fingerprint(paths: Paths) -> str:
+    """Changes when the content, order or format of the files does, but not when they move."""
+    digest = hashlib.sha256()
+    for source in _sources_on_disk(paths, Omissions()):
+        digest.update(ascii((source.suffix, source.size)).encode())
+        with damage_reported(source.name), source.open() as stream:
+            while block := stream.read(min(source.size, 1 << 20)):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def split_paths(paths: Paths) -> tuple[list[Path], list[Path]]:
+    """Training and validation paths. Only a folder with a `train` file has the second kind."""
+    train: list[Path] = []
+    valid: list[Path] = []
+    omissions = Omissions()
+    for path in as_paths(paths):
+        files = _folder_files(path, Omissions()) if path.is_dir() else []
+        if not any(file.parent == path and _split_of(file) == "train" for file in files):
+            train.append(path)
+            continue
+        for file in _folder_files(path, omissions):
+            if _split_of(file) == "test":
+                omissions.add("test files, which are kept for `mlxgpt eval`", str(file))
+            else:
+                (train if _split_of(file) in ("train", None) else valid).append(file)
+    for sentence in omissions.sentences():
+        notice(sentence)
+    return train, valid
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    listed = [paths] if isinstance(paths, str | Path) else paths
+    return [Path(os.path.expanduser(path)) for path in listed]  # noqa: PTH111 (Path's can raise)
+
+
+def _split_of(file: Path) -> str | None:
+    match = _SPLIT.fullmatch(file.stem)
+    return match[1].lower() if match else None
+
+
+def _sources_on_disk(paths: Paths, omissions: Omissions) -> Iterator[Source]:
+    for path in as_paths(paths):
+        with damage_reported(str(path)):
+            _require_known_kind(path)
+            is_folder = path.is_dir()
+            if not is_folder and path.stat() and not path.is_file():
+                raise InputError(f"{path}: data is read more than once, so save it to a file first")
+            files = _folder_files(path, omissions) if is_folder else [path]
+            sizes = [file.stat().st_size for file in files]
+        for file, size in zip(files, sizes, strict=True):
+            yield Source(str(file), size, partial(file.open, "rb"), named_by_user=not is_folder)
+
+
+def _require_known_kind(path: Path) -> None:
+    for suffixes, advice in _ADVICE.items():
+        if path.suffix.lower() in suffixes.split():
+            raise InputError(f"{path}: {path.suffix} files are not read; {advice}")
+
+
+def _folder_files(root: Path, omissions: Omissions) -> list[Path]:
+    def unreadable(error: OSError) -> None:
+        raise InputError(f"{error.filename}: {error.strerror}")
+
+    found = []
+    for parent, folders, names in os.walk(root, onerror=unreadable):
+        folders[:] = [name for name in folders if _is_visible((name,), parent, omissions)]
+        for folder in folders:
+            if Path(parent, folder).is_symlink():
+                omissions.add("links to folders", str(Path(parent, folder)))
+        for name in names:
+            file = Path(parent, name)
+            if not _is_visible((name,), parent, omissions):
+                continue
+            if not file.is_file():
+                omissions.add("broken links and special files", str(file))
+            elif file.stat().st_size == 0:
+                omissions.add("empty files", str(file))
+            else:
+                found.append(str(file))
+    return [Path(name) for name in _choose(found, omissions)]
+
+
+def _archive_members(source: Source, omissions: Omissions) -> Iterator[Source]:
+    with open_archive(source) as archive:
+        members = {}
+        for member in archive.infolist():
+            parts = tuple(member.filename.replace("\\", "/").split("/"))
+            name = "/".join((source.name, *parts))
+            if not parts[-1] or not _is_visible(parts, source.name, omissions):
+                continue
+            if name.lower().endswith(".zip"):
+                omissions.add("archives inside archives", name)
+            elif name in members:
+                raise InputError(f"{source.name}: holds {member.filename!r} twice")
+            else:
+                members[name] = member
+        for name in _choose(members, omissions):
+            yield Source(name, members[name].file_size, partial(archive.open, members[name]))
+
+
+def _is_visible(parts: tuple[str, ...], parent: str, omissions: Omissions) -> bool:
+    if any(_CLUTTER.fullmatch(part) for part in parts):
+        return False
+    if any(part.startswith(".") and part != "." for part in parts):
+        omissions.add("hidden files and folders", "/".join((parent, *parts)))
+        return False
+    return True
+
+
+def _choose(names: Iterable[str], omissions: Omissions) -> list[str]:
+    """Of the files in a folder or an archive, those that are data, with part2 before part10."""
+    paths = {name: PurePath(name) for name in sorted(names, key=_natural_order)}
+    has_rows = any(path.suffix.lower() in _ROW_SUFFIXES for path in paths.values())
+    chosen = []
+    for name, path in paths.items():
+        if path.suffix.lower() not in _SUFFIXES:
+            omissions.add("files of other kinds", name)
+        elif has_rows and _ABOUT_THE_DATA.fullmatch(path.name):
+            omissions.add("files that describe the data", name)
+        else:
+            chosen.append(name)
+    return chosen
+
+
+def _natural_order(name: str) -> tuple[str, str]:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name

@@ -1,0 +1,127 @@
+"""Reads any data that a user brings as a stream of examples."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+
+from mlxgpt.data.archives import damage_reported
+from mlxgpt.data.discovery import (
+    JSON_SUFFIXES,
+    TABLE_SUFFIXES,
+    Paths,
+    as_paths,
+    find_sources,
+    fingerprint,
+    split_paths,
+)
+from mlxgpt.data.example import Conversation, Example, RowError, Text
+from mlxgpt.data.omissions import Omissions
+from mlxgpt.data.pieces import PIECE_CHARACTERS, in_pieces
+from mlxgpt.data.readers.docx_text import read_docx_text
+from mlxgpt.data.readers.json_rows import Row, read_json_rows
+from mlxgpt.data.readers.parquet_rows import read_parquet_rows
+from mlxgpt.data.readers.pdf_text import read_pdf_text
+from mlxgpt.data.readers.table_rows import has_table_header, read_table_rows
+from mlxgpt.data.shapes import explain_columns, find_shape, to_example
+from mlxgpt.data.source import Source
+from mlxgpt.data_settings import DataSettings
+from mlxgpt.errors import InputError
+from mlxgpt.notices import notice
+
+__all__ = ["Conversation", "Example", "Text", "fingerprint", "read_examples", "split_paths"]
+
+
+def read_examples(
+    paths: Paths, options: DataSettings | None = None, omissions: Omissions | None = None
+) -> Iterator[Example]:
+    """Every example in these files, folders and archives, in order.
+
+    A faulty row raises InputError with its file, line and cause. Whatever is skipped is reported
+    in notices at the end, unless the caller passes `omissions` to collect it in.
+    """
+    # Only the reading options: a run's settings may hold lists, which cannot key a cache.
+    options = reading_options(options)
+    skipped = omissions or Omissions()
+    found = False
+    for source in find_sources(paths, skipped):
+        with damage_reported(source.name):
+            examples = _read_source(source, options, skipped) if source.size else iter(())
+            if (first := next(examples, None)) is not None:
+                found = True
+                yield first
+                yield from examples
+            elif source.named_by_user:
+                cause = "holds no examples" if source.size else "the file is empty"
+                raise InputError(". ".join([f"{source.name}: {cause}", *skipped.sentences()]))
+            else:
+                skipped.add("files with no examples", source.name)
+    if not found:
+        names = ", ".join(map(str, as_paths(paths))) or "no data given"
+        raise InputError(". ".join([f"{names}: found no examples", *skipped.sentences()]))
+    if omissions is None:
+        for sentence in skipped.sentences():
+            notice(sentence)
+
+
+def reading_options(options: DataSettings | None) -> DataSettings:
+    """The part of a command's settings that bears on reading."""
+    fields = {name: getattr(options, name, None) for name in DataSettings.model_fields}
+    return DataSettings(**fields)
+
+
+def _read_source(source: Source, options: DataSettings, omissions: Omissions) -> Iterator[Example]:
+    if source.suffix == ".pdf":
+        return in_pieces(read_pdf_text(source, omissions), source.name)
+    if source.suffix == ".docx":
+        return in_pieces(read_docx_text(source), source.name)
+    if source.suffix == ".parquet":
+        rows = read_parquet_rows(source, options, omissions)
+    elif source.suffix in JSON_SUFFIXES:
+        rows = read_json_rows(source, options)
+    elif source.suffix in TABLE_SUFFIXES:
+        rows = read_table_rows(source, options, omissions)
+    else:
+        return _read_text(source, options, omissions)
+    return _read_rows(rows, source, options, omissions)
+
+
+def _read_text(source: Source, options: DataSettings, omissions: Omissions) -> Iterator[Example]:
+    with source.open_text(options.encoding) as stream:
+        first_line = stream.readline(PIECE_CHARACTERS)
+        if "\t" not in first_line or not has_table_header(first_line, options):
+            rest = iter(partial(stream.read, PIECE_CHARACTERS), "")
+            yield from in_pieces(chain([first_line], rest), source.name)
+            return
+    yield from _read_rows(read_table_rows(source, options, omissions), source, options, omissions)
+
+
+def _read_rows(
+    rows: Iterator[Row], source: Source, options: DataSettings, omissions: Omissions
+) -> Iterator[Example]:
+    columns, shape = None, None
+    for place, row in rows:
+        if (names := tuple(row)) != columns or shape is None:
+            columns, shape = names, find_shape(names, options)
+            if shape is None:
+                raise InputError(f"{place}: {explain_columns(names, options)}")
+            omissions.add_columns(shape.unused(names), source.name)
+        try:
+            example = to_example(row, shape, place)
+        except RowError as error:
+            raise InputError(f"{place}: {error}") from None
+        if gap := _what_is_empty(example):
+            omissions.add(f"rows with an empty {gap}", place)
+        elif isinstance(example, Text) and len(example.text) > PIECE_CHARACTERS:
+            yield from in_pieces([example.text], place)
+        else:
+            yield example
+
+
+def _what_is_empty(example: Example) -> str | None:
+    if isinstance(example, Text):
+        return None if example.text.strip() else "text"
+    for message in example.messages:
+        if not message["content"].strip() and "tool_calls" not in message:
+            if gap := {"user": "prompt", "assistant": "answer"}.get(message["role"]):
+                return gap
+    return None

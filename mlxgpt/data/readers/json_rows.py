@@ -1,0 +1,155 @@
+"""Streams rows from JSON: an array, a value a line, or pretty-printed values one after another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from mlxgpt.data.example import RowError
+from mlxgpt.data.json_values import parse_value
+from mlxgpt.data.messages import is_turn
+from mlxgpt.data.shapes import find_shape
+from mlxgpt.data.source import Source
+from mlxgpt.data_settings import DataSettings
+from mlxgpt.errors import InputError
+from mlxgpt.limits import MAX_DATA_ROW_CHARACTERS
+
+Row = tuple[str, dict[str, Any]]  # Where it was found, and its columns.
+
+_BLOCK = 1 << 16
+_LOOKAHEAD = 16  # Longer than any token that the end of a block could cut in two.
+# Besides white space and commas: marks left by joining files, comments and code fences.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]++|(?://|```)[^\n]*+)*+")
+_OPENS_ON_ITS_OWN_LINE = re.compile(r"[\[{ \t]*\n")
+
+
+def read_json_rows(source: Source, options: DataSettings) -> Iterator[Row]:
+    with source.open_text(options.encoding) as stream:
+        scanner = _Scanner(stream, source)
+        while first := scanner.peek():
+            place = source.at(scanner.line)
+            if first == "[":
+                yield from _array_rows(scanner, source, place)
+            else:
+                yield from _unwrap(place, scanner.value(), options)
+
+
+def _array_rows(scanner: "_Scanner", source: Source, start: str) -> Iterator[Row]:
+    scanner.step()
+    turns: list[object] = []
+    has_strings = False
+    while (first := scanner.peek()) != "]":
+        if not first:
+            raise InputError(f"{start}: the array that starts here never ends; is it cut off?")
+        place, value = source.at(scanner.line), scanner.value()
+        if turns or is_turn(value):
+            turns.append(value)
+        else:
+            has_strings |= isinstance(value, str)
+            yield place, _as_row(place, value)
+    scanner.step()
+    if turns:
+        yield start, {"messages": turns}
+    if has_strings and scanner.peek() == "[":  # Perhaps pairs, which must not pass for texts.
+        raise InputError(f'{start}: a list has no column names; write {{"prompt": …}} objects')
+
+
+def _unwrap(place: str, value: object, options: DataSettings) -> Iterator[Row]:
+    """The row itself or, for a wrapper such as {"data": [...]}, the rows in it."""
+    row = _as_row(place, value)
+    if find_shape(tuple(row), options) is None or _holds_many_conversations(row):
+        lists = [
+            (key, items)
+            for key, items in row.items()
+            if isinstance(items, list) and items and isinstance(items[0], dict | list)
+        ]
+        if len(lists) == 1 and not is_turn(lists[0][1][0]):
+            key, items = lists[0]
+            for number, item in enumerate(items, 1):
+                inner = f"{place}, item {number} of {key[:40]!r}"
+                yield inner, _as_row(inner, item)
+            return
+    yield place, row
+
+
+def _holds_many_conversations(row: dict[str, Any]) -> bool:
+    items = row.get("conversations")
+    if not isinstance(items, list) or not items:
+        return False
+    return isinstance(items[0], list) or (isinstance(items[0], dict) and "messages" in items[0])
+
+
+def _as_row(place: str, value: object) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        return {"text": value}
+    if isinstance(value, list) and value and is_turn(value[0]):
+        return {"messages": value}
+    raise InputError(f"{place}: expected an object with named columns, found {value!r:.40}")
+
+
+class _Scanner:
+    """Reads one value after another, holding little more than the current one."""
+
+    def __init__(self, stream: IO[str], source: Source) -> None:
+        self._stream, self._source = stream, source
+        self._text, self._position = "", 0
+        self.line = 1
+
+    def peek(self) -> str:
+        """The first character of whatever comes next; empty at the end."""
+        while True:
+            gap = _BETWEEN_ROWS.match(self._text, self._position)
+            assert gap is not None
+            if gap.end() + _LOOKAHEAD < len(self._text):
+                break
+            # Whole lines can go; the last may be a comment that the next block continues.
+            self._move(max(self._position, self._text.rfind("\n", self._position, gap.end())))
+            if not self._read_more():
+                break
+        self._move(gap.end())
+        return self._text[self._position : self._position + 1]
+
+    def step(self) -> None:
+        self._position += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = parse_value(self._text, self._position)
+            except json.JSONDecodeError as error:
+                near_end = error.pos + _LOOKAHEAD > len(self._text)
+                if (near_end or error.msg.startswith("Unterminated")) and self._read_more():
+                    continue
+                raise self._explain(error) from None
+            except RowError as error:
+                raise InputError(f"{self._source.at(self.line)}: {error}") from None
+            self._move(end)
+            return value
+
+    def _move(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        held = len(self._text) - self._position
+        if held > MAX_DATA_ROW_CHARACTERS:
+            raise InputError(
+                f"{self._source.at(self.line)}: one value is longer than {MAX_DATA_ROW_CHARACTERS:,} "
+                "characters, which is the limit; save the data as JSONL, a row a line"
+            )
+        # Growing by a factor keeps the repeated attempts at a long value linear in all.
+        more = self._stream.read(min(max(_BLOCK, 3 * held), MAX_DATA_ROW_CHARACTERS + 1 - held))
+        if more:
+            self._text, self._position = self._text[self._position :] + more, 0
+        return bool(more)
+
+    def _explain(self, error: json.JSONDecodeError) -> InputError:
+        lines_on = self._text.count("\n", self._position, error.pos)
+        rest = self._text[error.pos : error.pos + 30].partition("\n")[0]
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        cause = f"{cause[0].lower()}{cause[1:]} at {rest!r}" if rest else "it is cut off"
+        if lines_on and not _OPENS_ON_ITS_OWN_LINE.match(self._text, self._position):
+            lines_on, cause = 0, "a closing bracket or quote is missing"
+        return InputError(f"{self._source.at(self.line + lines_on)}: not valid JSON: {cause}")

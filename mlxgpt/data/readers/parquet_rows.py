@@ -1,0 +1,50 @@
+"""Streams rows from Parquet, reading only the columns that are used."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mlxgpt.data.archives import require_modest_expansion
+from mlxgpt.data.omissions import Omissions
+from mlxgpt.data.readers.json_rows import Row
+from mlxgpt.data.shapes import explain_columns, find_shape
+from mlxgpt.data.source import Source
+from mlxgpt.data_settings import DataSettings
+from mlxgpt.errors import InputError
+
+_BATCH_ROWS = 64
+
+
+def read_parquet_rows(source: Source, options: DataSettings, omissions: Omissions) -> Iterator[Row]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise InputError(
+            f"{source.name}: reading Parquet needs pyarrow: pip install 'mlxgpt[parquet]'"
+        ) from None
+    with source.open() as stream:
+        try:
+            file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            yield from _rows(file, source, options, omissions)
+        except (pyarrow.ArrowException, OSError, OverflowError) as error:
+            raise InputError(f"{source.name}: not a readable Parquet file ({error})") from None
+
+
+def _rows(file: Any, source: Source, options: DataSettings, omissions: Omissions) -> Iterator[Row]:
+    columns = tuple(file.schema_arrow.names)
+    shape = find_shape(columns, options)
+    if shape is None:
+        raise InputError(f"{source.name}: {explain_columns(columns, options)}")
+    unused = shape.unused(columns)
+    omissions.add_columns(unused, source.name)
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    require_modest_expansion(source, sum(group.total_byte_size for group in groups))
+
+    used = [column for column in columns if column not in unused]
+    number = expanded = 0
+    for batch in file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False):
+        expanded += batch.nbytes  # A dictionary can repeat a value far beyond the declared size.
+        require_modest_expansion(source, expanded)
+        for row in batch.to_pylist():
+            number += 1
+            yield f"{source.name}, row {number}", row

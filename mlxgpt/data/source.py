@@ -1,0 +1,62 @@
+"""One file to read, on disk or in an archive."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import IO
+
+from mlxgpt.decoding import decode_text, unify_line_ends
+from mlxgpt.errors import InputError
+from mlxgpt.limits import MAX_DETECTED_ENCODING_BYTES
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    size: int
+    open: Callable[[], IO[bytes]]
+    named_by_user: bool = False  # Rather than found in a folder or an archive.
+
+    @property
+    def suffix(self) -> str:
+        return PurePath(self.name).suffix.lower()
+
+    def at(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+    @contextmanager
+    def open_text(self, encoding: str | None) -> Iterator[IO[str]]:
+        """The text, with line feeds for line ends. A file too large to hold is streamed."""
+        with self.open() as stream:
+            if self.size <= MAX_DETECTED_ENCODING_BYTES:
+                text = unify_line_ends(decode_text(stream.read(self.size), encoding, self.name))
+                self._require_text(text)
+                yield io.StringIO(text)
+                return
+            encoding = encoding or "utf-8"
+            reader = io.TextIOWrapper(stream, encoding)
+            try:
+                start = reader.read(4096)
+                self._require_text(start)
+                reader.seek(0)
+                reader.read(start.startswith("\ufeff"))
+                yield reader
+            except UnicodeError:
+                raise InputError(
+                    f"{self.name}: not {encoding} text (within the first {stream.tell():,} bytes); "
+                    "save it as UTF-8 or name its encoding with --encoding"
+                ) from None
+
+    def _require_text(self, text: str) -> None:
+        start = text[:4096]
+        if start.count("\0") > len(start) // 8:
+            raise InputError(
+                f"{self.name}: holds binary data, not text; "
+                "if it is UTF-16 with no byte-order mark, pass --encoding utf-16-le"
+            )
+        if start.startswith("version https://git-lfs.github.com/spec/"):
+            raise InputError(f"{self.name}: a Git LFS pointer, not the data; run git lfs pull")
+        if start.startswith("{\\rtf"):
+            raise InputError(f"{self.name}: rich text (RTF); save it as plain text or DOCX")
