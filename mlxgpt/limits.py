@@ -14,3 +14,4 @@ MAX_DATA_EXPANSION_RATIO = 200  # Of a zip, DOCX or Parquet file. Prose reaches 
 MAX_UNCHECKED_EXPANSION_BYTES = 64 * 10**6  # Below this, any ratio is allowed.
 MAX_DOCX_DEPTH = 1_000  # Nested XML elements.
 MAX_ATTENTION_WEIGHTS = 2**28  # Heads x tokens x tokens in one inspected layer.
+MAX_PROMPT_BYTES = 16 * 10**6  # A prompt on standard input.
