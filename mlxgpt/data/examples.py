@@ -121,7 +121,7 @@ def _what_is_empty(example: Example) -> str | None:
     if isinstance(example, Text):
         return None if example.text.strip() else "text"
     for message in example.messages:
-        if not message["content"].strip() and "tool_calls" not in message:
-            if gap := {"user": "prompt", "assistant": "answer"}.get(message["role"]):
-                return gap
+        is_empty = not message["content"].strip() and "tool_calls" not in message
+        if is_empty and message["role"] in ("user", "assistant"):
+            return "prompt" if message["role"] == "user" else "answer"
     return None

@@ -136,8 +136,8 @@ class _Scanner:
         held = len(self._text) - self._position
         if held > MAX_DATA_ROW_CHARACTERS:
             raise InputError(
-                f"{self._source.at(self.line)}: one value is longer than {MAX_DATA_ROW_CHARACTERS:,} "
-                "characters, which is the limit; save the data as JSONL, a row a line"
+                f"{self._source.at(self.line)}: one value is longer than the limit of "
+                f"{MAX_DATA_ROW_CHARACTERS:,} characters; save the data as JSONL, a row a line"
             )
         # Growing by a factor keeps the repeated attempts at a long value linear in all.
         more = self._stream.read(min(max(_BLOCK, 3 * held), MAX_DATA_ROW_CHARACTERS + 1 - held))

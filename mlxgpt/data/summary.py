@@ -1,0 +1,76 @@
+"""Counts, lengths and duplicates in a set of examples, for `mlxgpt data` and the TUI."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlxgpt.data.discovery import Paths
+from mlxgpt.data.examples import Conversation, Example, read_examples
+from mlxgpt.data.omissions import Omissions
+from mlxgpt.data_settings import DataSettings
+
+_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Lengths:
+    total: int
+    shortest: int
+    median: int
+    longest: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> "Lengths":
+        values = np.asarray(lengths)
+        return cls(int(values.sum()), int(values.min()), int(np.median(values)), int(values.max()))
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    conversations: int
+    documents: int
+    answers: int  # Assistant turns.
+    characters: Lengths  # Of each conversation or document.
+    duplicates: int  # Examples that repeat an earlier one exactly. They are kept.
+    samples: list[Example]  # The first few; of a long document, its first piece.
+    skipped: list[str]  # A sentence for each kind of thing that was left out.
+
+
+def summarize_data(paths: Paths, options: DataSettings | None = None) -> DataSummary:
+    """Reads everything once, keeping 16 bytes an example."""
+    omissions = Omissions()
+    lengths, hashes = array("q"), array("q")
+    samples: list[Example] = []
+    conversations = answers = 0
+    for example in read_examples(paths, options, omissions):
+        if isinstance(example, Conversation):
+            conversations += 1
+            answers += sum(message["role"] == "assistant" for message in example.messages)
+            lengths.append(sum(len(message["content"]) for message in example.messages))
+            hashes.append(hash(tuple(_parts(example))))
+        elif example.continues:
+            lengths[-1] += len(example.text)
+            hashes[-1] = hash((hashes[-1], example.text))
+            continue
+        else:
+            lengths.append(len(example.text))
+            hashes.append(hash(example.text))
+        if len(samples) < _SAMPLES:
+            samples.append(example)
+    return DataSummary(
+        conversations=conversations,
+        documents=len(lengths) - conversations,
+        answers=answers,
+        characters=Lengths.of(lengths),
+        duplicates=int(np.count_nonzero(np.diff(np.sort(hashes)) == 0)),
+        samples=samples,
+        skipped=omissions.sentences(),
+    )
+
+
+def _parts(conversation: Conversation) -> Iterable[str]:
+    yield str(conversation.tools)
+    for message in conversation.messages:
+        yield from map(str, message.values())
