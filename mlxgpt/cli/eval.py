@@ -1,0 +1,57 @@
+"""`mlxgpt eval`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from mlxgpt.cli.model_options import ModelOptions, Switch
+from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.data_settings import DataSettings
+from mlxgpt.errors import InputError
+
+
+def evaluate(
+    model: str,
+    *data: Path,
+    max_length: int | None = None,
+    json: Switch = False,
+    reading: Annotated[DataSettings | None, Parameter(name="*", group="Data")] = None,
+    opening: ModelOptions | None = None,
+) -> None:
+    """Measure a model's loss on data. In conversations, only the answers are scored.
+
+    Parameters
+    ----------
+    model
+        A run, a model folder, a hub name or a TeachableLLM zip.
+    data
+        Files or folders.
+    max_length
+        Tokens that the model sees at once. By default its context, and at most 2,048 for text.
+    json
+        Print one JSON object.
+    """
+    from mlxgpt.data.examples import read_examples
+    from mlxgpt.data.omissions import Omissions
+
+    if not data:
+        raise InputError("Name the files or folders to measure on.")
+    next(read_examples(data, reading, Omissions()))  # A wrong path fails before any download.
+    opened = (opening or ModelOptions()).load(model)
+    with stderr.status("Measuring") as status:
+        result = opened.evaluate(
+            data,
+            max_length=max_length,
+            on_progress=lambda tokens: status.update(f"Measuring: {tokens:,} tokens so far"),
+            **dict(reading or DataSettings()),
+        )
+    if json:
+        print_json(asdict(result))
+        return
+    stdout.print(f"Loss           {result.loss:.4f} nats per token")
+    stdout.print(f"Perplexity     {result.perplexity:,.2f}")
+    stdout.print(f"Bits per byte  {result.bits_per_byte:.4f}")
+    stdout.print(f"Accuracy       {result.accuracy:.1%}")
+    stdout.print(f"Tokens scored  {result.tokens:,}")

@@ -1,0 +1,56 @@
+"""Flags shared by the commands that open a model and give it a prompt."""
+
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from mlxgpt.errors import InputError
+from mlxgpt.limits import MAX_PROMPT_BYTES
+from mlxgpt.sampling import Sampling
+
+if TYPE_CHECKING:
+    from mlxgpt.infer.model import Model
+
+
+@Parameter(name="*", group="Model")
+@dataclass(frozen=True)
+class ModelOptions:
+    checkpoint: str | None = None
+    """For a run: best (the default), latest, or a step."""
+    adapter: str | None = None
+    """An mlx-lm or PEFT adapter to attach."""
+    bits: Literal[4, 8] | None = None
+    """Quantize while loading."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The precision to compute in. By default bfloat16 on a GPU, float32 on a CPU."""
+
+    def load(self, source: str, draft: str | None = None) -> "Model":
+        from mlxgpt.infer.model import load
+
+        choice = self.checkpoint
+        return load(
+            source,
+            checkpoint=int(choice) if choice and choice.isdecimal() else choice,
+            adapter=self.adapter,
+            bits=self.bits,
+            dtype=self.dtype,
+            draft=draft,
+        )
+
+
+SamplingFlags = Annotated[Sampling | None, Parameter(name="*", group="Sampling")]
+Switch = Annotated[bool, Parameter(negative=())]
+
+
+def read_prompt(prompt: str | None) -> str:
+    """The prompt as given, or else what is piped in."""
+    if prompt not in (None, "-") or (prompt is None and sys.stdin.isatty()):
+        return prompt or ""
+    from mlxgpt.decoding import decode_text, unify_line_ends
+
+    piped = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(piped) > MAX_PROMPT_BYTES:
+        raise InputError(f"The prompt on standard input is over {MAX_PROMPT_BYTES:,} bytes.")
+    return unify_line_ends(decode_text(piped, name="standard input"))

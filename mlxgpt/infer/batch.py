@@ -1,0 +1,177 @@
+"""Generations that step together through one network."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlxgpt.errors import MlxgptError
+from mlxgpt.infer.drafts import STEP_WIDTHS
+from mlxgpt.infer.prefixes import Prefixes
+from mlxgpt.infer.request import Generation
+from mlxgpt.infer.runner import Cache, cache_bytes
+from mlxgpt.infer.sampler import choose, log_probabilities, top_tokens
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Work that the device has been given."""
+
+    guesses: list[int]
+    tokens: mx.array  # (rows, 1 + guesses)
+    details: list[mx.array]  # If asked for: their log-probabilities, the top ids, and theirs.
+
+
+class Batch:
+    """While the host reads one step's tokens, the device already runs the next step.
+
+    That stops only when the next step depends on the host: to change rows, or to check guesses.
+    """
+
+    def __init__(self, first: Generation, cache: Cache, prefixes: Prefixes) -> None:
+        self.runner = first.runner
+        self.cache = cache
+        self._rows: list[Generation | None] = [first]  # None is padding.
+        self._joining: list[tuple[Generation, Cache]] = []
+        self._prefixes = prefixes
+        self._ahead: _Step | None = None
+
+    @property
+    def members(self) -> list[Generation]:
+        return [row for row in self._rows if row] + [row for row, _ in self._joining]
+
+    @property
+    def size(self) -> int:
+        """Bytes of cache."""
+        return sum(map(cache_bytes, [self.cache, *(cache for _, cache in self._joining)]))
+
+    def join(self, generation: Generation, cache: Cache) -> None:
+        self._joining.append((generation, cache))
+
+    def advance(self) -> list[Generation]:
+        """Give each row its next tokens. Returns the rows that left with a full window."""
+        if all(member.request.cancelled for member in self.members) and not self._joining:
+            return self._release()
+        if self._ahead is None:
+            self._regroup()
+        step = self._ahead or self._launch_from_host()
+        self._ahead = self._launch(step.tokens, ahead=1) if self._may_run_ahead(step) else None
+        self._deliver(step)
+        return self._release()
+
+    def _regroup(self) -> None:
+        for generation, cache in self._joining:
+            self.cache.extend(cache)
+            self._rows.append(generation)
+        self._joining = []
+        live = [index for index, row in enumerate(self._rows) if row]
+        size = 1 << (len(live) - 1).bit_length() if self.runner.fixed_shapes else len(live)
+        if size != len(self._rows):
+            padding = size - len(live)
+            self.cache = self.cache.select(live + live[:1] * padding)
+            self._rows = [self._rows[index] for index in live] + [None] * padding
+
+    def _may_run_ahead(self, step: _Step) -> bool:
+        live = [row for row in self._rows if row]
+        shrinks = 2 * len(live) <= len(self._rows)
+        if self._joining or shrinks or step.guesses or self._guesser():
+            return False
+        return all(row.room > 1 for row in live) and any(row.remaining > 1 for row in live)
+
+    def _guesser(self) -> Generation | None:
+        """Guessing uses spare arithmetic, which a batch of several rows does not have."""
+        row = self._rows[0]
+        return row if len(self._rows) == 1 and row and row.drafter and row.drafter.ready else None
+
+    def _launch_from_host(self) -> _Step:
+        guesses: list[int] = []
+        if (row := self._guesser()) and row.drafter and row.remaining > 1:
+            guesses = row.drafter.guess(row.window)
+            # On a GPU, a width that is already compiled beats a narrower one.
+            limit = row.room if self.runner.fixed_shapes else min(row.room, row.remaining)
+            width = max((width for width in STEP_WIDTHS if width <= limit), default=1)
+            guesses = guesses[: width - 1]
+        ids = [[row.window[-1] if row else 0, *guesses] for row in self._rows]
+        return self._launch(mx.array(ids), ahead=0, guesses=guesses)
+
+    def _launch(self, ids: mx.array, ahead: int, guesses: list[int] | None = None) -> _Step:
+        rows, width = self._rows, ids.shape[1]
+        live = [row for row in rows if row]
+        lengths = zip(rows, self.cache.lengths, strict=True)
+        self.cache.lengths = [length if row else 0 for row, length in lengths]
+        logits = self.runner.logits(self.cache, ids)
+        options = [(row or live[0]).request.sampling for row in rows]
+        draws = [row.draws(ahead, width) if row else [0.0] * width for row in rows]
+        tokens = choose(self._penalized(logits), options, draws)
+        for index, row in enumerate(rows):
+            if row and row.penalties:
+                row.penalties.count(tokens[index, 0])
+        counts = [row.request.top_logprobs for row in live if row.request.top_logprobs is not None]
+        details = _details(logits, tokens, max(1, *counts)) if counts else []
+        mx.async_eval(tokens, details)
+        return _Step(guesses or [], tokens, details)
+
+    def _penalized(self, logits: mx.array) -> mx.array:
+        if not any(row and row.penalties for row in self._rows):
+            return logits
+        pairs = zip(self._rows, logits.astype(mx.float32), strict=True)
+        return mx.stack(
+            [row.penalties.apply(at) if row and row.penalties else at for row, at in pairs]
+        )
+
+    def _deliver(self, step: _Step) -> None:
+        tokens: Any = step.tokens.tolist()
+        details: list[Any] = [array.tolist() for array in step.details]
+        for index, row in enumerate(self._rows):
+            if row:
+                _deliver_row(row, step.guesses, tokens[index], [part[index] for part in details])
+                if step.guesses:
+                    self.cache.lengths = [len(row.window) - 1]
+
+    def _release(self) -> list[Generation]:
+        full = []
+        for index, row in enumerate(self._rows):
+            if row and row.request.cancelled:
+                row.finish("cancelled")
+            if row and row.finished:
+                self._prefixes.keep(self.runner, row.window, self.cache, index)
+                self._rows[index] = None
+            elif row and not row.room:
+                full.append(row)
+                self._rows[index] = None
+        if not any(self._rows):
+            self._ahead = None
+        return full
+
+
+def _details(logits: mx.array, tokens: mx.array, count: int) -> list[mx.array]:
+    logprobs = log_probabilities(logits)
+    top = top_tokens(logprobs, count)
+    chosen = mx.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0]
+    return [chosen, top, mx.take_along_axis(logprobs, top, axis=-1)]
+
+
+def _deliver_row(
+    row: Generation, guesses: list[int], tokens: list[int], details: list[Any]
+) -> None:
+    """Each token counts only if every guess before it was the token that the model drew."""
+    count = row.request.top_logprobs
+    for place, token in enumerate(tokens):
+        if token < 0:
+            row.end(MlxgptError(_NOT_FINITE))
+        elif count is None:
+            row.accept(token, None, ())
+        else:
+            logprob, ids, logprobs = (part[place] for part in details)
+            row.accept(token, logprob, tuple(zip(ids, logprobs, strict=True))[:count])
+        if row.finished or guesses[place : place + 1] != [token]:
+            break
+    if guesses and row.drafter:
+        row.drafted_tokens += place
+        row.drafter.learn(len(guesses), place)
+
+
+_NOT_FINITE = (
+    "The model's output holds NaN or infinity, so its weights are damaged or overflow this "
+    "precision. `mlxgpt inspect MODEL --weights` shows which."
+)

@@ -1,0 +1,81 @@
+"""Beam search: the likeliest continuations as wholes, not token by token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlxgpt.errors import InputError
+from mlxgpt.infer.results import Beam, FinishReason
+from mlxgpt.infer.runner import Runner, read_all
+from mlxgpt.infer.sampler import log_probabilities, top_tokens
+from mlxgpt.tokenizer.base import Tokenizer
+
+MOST_BEAMS = 64
+
+Path = tuple[list[int], float]  # Tokens, and the sum of their log-probabilities.
+
+
+class BeamSearch:
+    def __init__(self, tokenizer: Tokenizer, beams: int, continues: bool, one_word: bool) -> None:
+        if not 1 <= beams <= MOST_BEAMS:
+            raise InputError(f"beams must be from 1 to {MOST_BEAMS}.")
+        self._tokenizer, self._beams = tokenizer, beams
+        self._continues, self._one_word = continues, one_word
+        self._ended: dict[tuple[int, ...], Beam] = {}
+
+    def run(self, runner: Runner, prompt: Sequence[int], steps: int) -> list[Beam]:
+        """The best first. The prompt and the steps must fit the context."""
+        cache = runner.new_cache()
+        read_all(runner, cache, prompt[:-1])
+        paths: list[Path] = [([], 0.0)]
+        for _ in range(steps):
+            newest = mx.array([ids[-1:] or list(prompt[-1:]) for ids, _ in paths])
+            parents, paths = self._branch(paths, runner.logits(cache, newest)[:, 0])
+            if not paths or self._settled(paths):
+                break
+            cache = cache.select(parents)
+        else:
+            for ids, logprob in paths:
+                self._end(ids, logprob, "length")
+        return self._ranked()
+
+    def _branch(self, paths: list[Path], logits: mx.array) -> tuple[list[int], list[Path]]:
+        totals = log_probabilities(logits) + mx.array([[logprob] for _, logprob in paths])
+        # Enough candidates to go on with even if every path is likeliest to end here.
+        best = top_tokens(totals.flatten(), self._beams * (1 + len(self._tokenizer.stop_ids)))
+        found: Any = best.tolist(), totals.flatten()[best].tolist()
+        parents: list[int] = []
+        longer: list[Path] = []
+        for rank, (index, logprob) in enumerate(zip(*found, strict=True)):
+            parent, token = divmod(index, logits.shape[-1])
+            ids = paths[parent][0]
+            if self._ends(ids, token):
+                if rank < self._beams:
+                    self._end(ids, logprob, "stop")
+            elif len(longer) < self._beams:
+                parents.append(parent)
+                longer.append(([*ids, token], logprob))
+        return parents, longer
+
+    def _ends(self, ids: list[int], token: int) -> bool:
+        if token in self._tokenizer.stop_ids:
+            return True
+        spaced = self._one_word and self._tokenizer.token_bytes(token)[:1].isspace()
+        return spaced and bool(self._text(ids).strip())
+
+    def _end(self, ids: list[int], logprob: float, reason: FinishReason) -> None:
+        score = logprob / max(1, len(ids) + (reason == "stop"))
+        # A text can end in several ways, and the likeliest comes first.
+        self._ended.setdefault(tuple(ids), Beam(self._text(ids), ids, logprob, score, reason))
+
+    def _settled(self, paths: list[Path]) -> bool:
+        ids, logprob = paths[0]
+        return len(self._ended) >= self._beams and self._ranked()[-1].score >= logprob / len(ids)
+
+    def _ranked(self) -> list[Beam]:
+        return sorted(self._ended.values(), key=lambda beam: -beam.score)[: self._beams]
+
+    def _text(self, ids: list[int]) -> str:
+        decoder = self._tokenizer.stream_decoder(continues=self._continues)
+        return "".join(map(decoder.push, ids)) + decoder.flush()

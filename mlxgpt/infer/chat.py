@@ -1,0 +1,57 @@
+"""A conversation. The engine keeps its cache, so each turn reads only what is new."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mlxgpt.errors import InputError
+from mlxgpt.infer.prompts import Message, recent_turns
+from mlxgpt.infer.results import Completion, Token
+from mlxgpt.sampling import Sampling
+from mlxgpt.store.bundle import Bundle
+
+
+class Chat:
+    def __init__(
+        self,
+        bundle: Bundle,
+        events: Callable[..., Iterator[Token | Completion]],
+        system: str | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._bundle = bundle
+        self._events = events
+        self._options = options
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.messages = list(self._opening)  # What the model remembers.
+        self.last: Completion | None = None
+
+    def send(self, text: str, **options: Any) -> str:
+        return "".join(self.stream(text, **options))
+
+    def stream(self, text: str, **options: Any) -> Iterator[str]:
+        """The answer, piece by piece. If it is cut short, the part so far is remembered."""
+        options = self._options | options
+        asked = [*self.messages, {"role": "user", "content": text}]
+        if options["raw"]:
+            asked = asked[-1:]
+        else:
+            answer_tokens = options.get("max_tokens", Sampling().max_tokens)
+            asked = recent_turns(self._bundle, asked, answer_tokens)
+        answer = {"role": "assistant", "content": ""}
+        for event in self._events(text if options["raw"] else asked, **options):
+            piece = event.text if isinstance(event, Token) else event.tail
+            answer["content"] += piece
+            self.messages = [*asked, answer]
+            self.last = None if isinstance(event, Token) else event
+            if piece:
+                yield piece
+
+    def undo(self) -> str:
+        """Take back the last exchange and return its question, to ask again."""
+        if len(self.messages) <= len(self._opening):
+            raise InputError("Nothing has been asked yet.")
+        *self.messages, question, _ = self.messages
+        return str(question["content"])
+
+    def reset(self) -> None:
+        self.messages = list(self._opening)

@@ -1,0 +1,154 @@
+"""The generation loop. Requests join and leave while it runs."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from mlxgpt.errors import InputError, MlxgptError
+from mlxgpt.infer.batch import Batch
+from mlxgpt.infer.drafts import Drafter, DraftModel, PromptLookup
+from mlxgpt.infer.prefixes import Prefixes
+from mlxgpt.infer.request import Generation, Request
+from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner
+from mlxgpt.infer.variants import Variants
+from mlxgpt.machine import explain_device_error, memory_limit
+from mlxgpt.store.bundle import Bundle
+
+MOST_ROWS = 16
+MOST_ALTERNATIVES = 100
+
+
+class Engine:
+    """Not thread-safe: a Worker shares one among threads."""
+
+    def __init__(self, bundle: Bundle, draft: Bundle | None = None) -> None:
+        self._bundle = bundle
+        self._variants = Variants(bundle.network)
+        self._draft = _draft_runner(bundle, draft) if draft else None
+        self._cache_budget = memory_limit() // 8
+        self._prefixes = Prefixes(self._cache_budget // 4)
+        self._waiting: deque[Generation] = deque()
+        self._reading: Cache | None = None  # How far the first in line has got in its prompt.
+        self._batches: dict[Runner, Batch] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._batches)
+
+    def runner(self) -> Runner:
+        """For the weights and the adapter as they are now."""
+        self._refresh()
+        return self._variants.runner()
+
+    def submit(self, request: Request) -> None:
+        """Queue a request, or raise if it is at fault. Its events come during later steps."""
+        self._check(request)
+        self._refresh()
+        runner = self._variants.runner(request.adapter)
+        drafter = self._drafter(request, runner)
+        self._waiting.append(Generation(request, runner, self._bundle.tokenizer, drafter))
+
+    def step(self) -> None:
+        """Advance each running request, then read some prompt. A failure ends those it hit."""
+        for batch in list(self._batches.values()):
+            del self._batches[batch.runner]  # It comes back only if its step goes well.
+            with self._failing(batch.members):
+                for generation in batch.advance():
+                    generation.slide()
+                    self._waiting.insert(self._reading is not None, generation)
+                if batch.members:
+                    self._batches[batch.runner] = batch
+        self._admit()
+
+    def _refresh(self) -> None:
+        if self._variants.refresh():
+            self._prefixes.clear()
+
+    def _check(self, request: Request) -> None:
+        vocabulary = self._bundle.network.architecture.vocab_size
+        if (token := max(request.sampling.logit_bias, default=0)) >= vocabulary:
+            raise InputError(f"logit_bias names token {token}; the model has {vocabulary} tokens.")
+        if not 0 <= (request.top_logprobs or 0) <= MOST_ALTERNATIVES:
+            raise InputError(f"top_logprobs must be from 0 to {MOST_ALTERNATIVES}.")
+
+    def _drafter(self, request: Request, runner: Runner) -> Drafter | None:
+        # A wrong guess has to be taken back, and penalties depend on every token before.
+        if not isinstance(runner, CachedRunner) or request.sampling.penalizes:
+            return None
+        if self._draft:
+            return DraftModel(self._draft, runner.network.architecture.vocab_size)
+        return PromptLookup(request.prompt) if request.sampling.lookup else None
+
+    def _admit(self) -> None:
+        """Prompts are read in turn, so each can reuse what it shares with those before it."""
+        self._drop_ended()
+        allowance = PROMPT_CHUNK
+        while self._waiting and allowance > 0 and (self._reading or self._has_room()):
+            with self._failing([self._waiting[0]]):
+                allowance -= self._read(self._waiting[0])
+            self._drop_ended()
+
+    def _drop_ended(self) -> None:
+        for generation in self._waiting:
+            if not generation.finished and generation.request.cancelled:
+                generation.finish("cancelled")
+            elif not generation.finished and not generation.remaining:
+                generation.finish("length")
+        if self._waiting and self._waiting[0].finished:
+            self._reading = None
+        self._waiting = deque(generation for generation in self._waiting if not generation.finished)
+
+    def _has_room(self) -> bool:
+        batches = self._batches.values()
+        rows = sum(len(batch.members) for batch in batches)
+        return rows < MOST_ROWS and sum(batch.size for batch in batches) < self._cache_budget
+
+    def _read(self, generation: Generation) -> int:
+        """Read a chunk of the prompt. The last token is left for the first step."""
+        runner, prompt = generation.runner, generation.window[:-1]
+        if self._reading is None:
+            self._reading = self._prefixes.resume(runner, prompt)
+            if generation.started is None:
+                generation.cached_tokens = self._reading.lengths[0]
+        cache = self._reading
+        if chunk := prompt[cache.lengths[0] :][:PROMPT_CHUNK]:
+            runner.read(cache, chunk)
+        if cache.lengths[0] == len(prompt):
+            self._start(generation, cache)
+        return len(chunk)
+
+    def _start(self, generation: Generation, cache: Cache) -> None:
+        runner = generation.runner
+        if generation.started is None:
+            generation.started = time.perf_counter()
+            self._prefixes.keep(runner, generation.window, cache)
+        if runner in self._batches:
+            self._batches[runner].join(generation, cache)
+        else:
+            self._batches[runner] = Batch(generation, cache, self._prefixes)
+        self._waiting.popleft()
+        self._reading = None
+
+    @contextmanager
+    def _failing(self, generations: Sequence[Generation]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._prefixes.clear()  # They may share arrays that were never computed.
+            reported = error if isinstance(error, Exception) else MlxgptError("Interrupted.")
+            for generation in generations:
+                generation.end(explain_device_error(error) or reported)
+            if not isinstance(error, Exception):
+                raise
+
+
+def _draft_runner(bundle: Bundle, draft: Bundle) -> Runner:
+    if draft.tokenizer.fingerprint != bundle.tokenizer.fingerprint:
+        raise InputError(f"{draft.name} cannot draft for {bundle.name}: their tokenizers differ.")
+    runner = Variants(draft.network).runner()
+    if not isinstance(runner, CachedRunner) or type(bundle.network) is not type(draft.network):
+        raise InputError(
+            "Drafting needs two models of architectures that mlxgpt implements itself."
+        )
+    return runner

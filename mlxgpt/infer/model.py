@@ -1,0 +1,167 @@
+"""A loaded model, as the Python API hands it out."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from mlxgpt.errors import InputError
+from mlxgpt.infer import prompts
+from mlxgpt.infer.beams import BeamSearch
+from mlxgpt.infer.chat import Chat
+from mlxgpt.infer.embeddings import embed
+from mlxgpt.infer.engine import Engine
+from mlxgpt.infer.inspection import Inspector
+from mlxgpt.infer.prompts import Prompt
+from mlxgpt.infer.request import AdapterChoice, Request
+from mlxgpt.infer.results import Beam, Completion, Evaluation, Event, Floats, Token
+from mlxgpt.machine import limit_memory
+from mlxgpt.model.lora import Adapters
+from mlxgpt.sampling import Sampling
+from mlxgpt.store.bundle import Bundle
+
+if TYPE_CHECKING:
+    from mlxgpt.data.discovery import Paths
+
+
+def load(source: str | Path, *, draft: str | Path | None = None, **options: Any) -> "Model":
+    """Open a run, a model folder, a hub name or a TeachableLLM zip.
+
+    The options are `checkpoint`, `adapter`, `bits` and `dtype`. `draft` names a smaller model with
+    the same tokenizer, whose guesses speed up generation without changing it.
+    """
+    from mlxgpt.store.open import open_model
+
+    bundle = open_model(source, **options)
+    limit_memory(needed_bytes=2**30)  # Beyond the weights: what reading a chunk of prompt takes.
+    return Model(bundle, open_model(draft, dtype=options.get("dtype")) if draft else None)
+
+
+class Model(Inspector):
+    """A prompt is text, a list of messages or a list of ids. Use a model from one thread."""
+
+    def __init__(self, bundle: Bundle, draft: Bundle | None = None) -> None:
+        super().__init__(bundle, Engine(bundle, draft))
+        self.name, self.is_chat, self.tokenizer = bundle.name, bundle.is_chat, bundle.tokenizer
+        self.architecture = bundle.network.architecture
+        self.adapters = Adapters(bundle.network)
+
+    def generate(self, prompt: Prompt = "", **options: Any) -> str:
+        """The text that follows the prompt. The options are those of `request`."""
+        return self.complete(prompt, **options).text
+
+    def complete(self, prompt: Prompt = "", **options: Any) -> Completion:
+        return cast(Completion, deque(self.events(prompt, **options), maxlen=1)[0])
+
+    def stream(self, prompt: Prompt = "", **options: Any) -> Iterator[str]:
+        """Pieces that join to what `generate` gives."""
+        for event in self.events(prompt, **options):
+            if piece := event.text if isinstance(event, Token) else event.tail:
+                yield piece
+
+    def events(self, prompt: Prompt = "", **options: Any) -> Iterator[Token | Completion]:
+        """Each Token as it comes, then the Completion."""
+        return (event for _, event in self._run([prompt], options))
+
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[str]:
+        return [completion.text for completion in self.complete_batch(prompts, **options)]
+
+    def complete_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Each is what `complete` would give, but they share their steps."""
+        if isinstance(prompts, str):
+            raise InputError("A batch is a list of prompts.")
+        events = self._run(prompts, options)
+        ended = {index: event for index, event in events if isinstance(event, Completion)}
+        return [ended[index] for index in range(len(prompts))]
+
+    def chat(self, system: str | None = None, *, raw: bool = False, **options: Any) -> Chat:
+        """A conversation. If `raw`, each message is only a text to continue, with no history."""
+        if not raw:
+            prompts.require_chat_template(self.bundle)
+        elif system:
+            raise InputError("A system message needs the chat template, which raw turns off.")
+        return Chat(self.bundle, self.events, system, options | {"raw": raw})
+
+    def beam_search(
+        self,
+        prompt: Prompt = "",
+        *,
+        beams: int = 4,
+        max_tokens: int = 32,
+        one_word: bool = False,
+        raw: bool = False,
+    ) -> list[Beam]:
+        """The likeliest continuations, best first. `one_word` ends each at white space."""
+        if not 0 < max_tokens < self.architecture.context:
+            raise InputError(f"max_tokens must be from 1 to {self.architecture.context - 1}.")
+        room = self.architecture.context + 1 - max_tokens
+        ids = prompts.fitted(self.bundle, prompts.encode(self.bundle, prompt, raw), room)
+        continues = prompts.continues(self.bundle, prompt, raw)
+        search = BeamSearch(self.tokenizer, beams, continues, one_word)
+        return search.run(self.engine.runner(), ids, max_tokens)
+
+    def embed(self, texts: Sequence[str | Sequence[int]]) -> Floats:
+        """A vector of length 1 for each text: the mean of its tokens' last hidden states."""
+        return embed(self.bundle, self._network(), texts)
+
+    def evaluate(
+        self,
+        data: "Paths",
+        *,
+        max_length: int | None = None,
+        on_progress: Callable[[int], None] | None = None,
+        **reading: Any,
+    ) -> Evaluation:
+        """Loss and accuracy on files or folders. In conversations, only answers are scored."""
+        from mlxgpt.data.examples import read_examples
+        from mlxgpt.data_settings import DataSettings
+        from mlxgpt.infer.evaluation import evaluate
+
+        examples = read_examples(data, DataSettings(**reading))
+        return evaluate(self.bundle, self._network(), examples, max_length, on_progress)
+
+    def load_adapter(self, path: str | Path, name: str | None = None) -> str:
+        """Add an mlx-lm or PEFT adapter to `adapters`, attach it, and return its name."""
+        from mlxgpt.store.adapters import load_adapter
+
+        return load_adapter(self.bundle, Path(path), name)
+
+    def request(
+        self,
+        prompt: Prompt,
+        on_event: Callable[[Event], None],
+        *,
+        raw: bool = False,
+        adapter: AdapterChoice = True,
+        top_logprobs: int | None = None,
+        **sampling: Any,
+    ) -> Request:
+        """Check and tokenize a request for the engine. `sampling` holds Sampling's fields."""
+        ids = prompts.fitted(self.bundle, prompts.encode(self.bundle, prompt, raw))
+        continues = prompts.continues(self.bundle, prompt, raw)
+        return Request(ids, Sampling.of(**sampling), on_event, continues, adapter, top_logprobs)
+
+    def _run(
+        self, batch: Sequence[Prompt], options: dict[str, Any]
+    ) -> Iterator[tuple[int, Token | Completion]]:
+        inbox: deque[tuple[int, Event]] = deque()
+
+        def listener(index: int) -> Callable[[Event], None]:
+            return lambda event: inbox.append((index, event))
+
+        requests = [self.request(one, listener(at), **options) for at, one in enumerate(batch)]
+        try:
+            for request in requests:
+                self.engine.submit(request)
+            unfinished = len(requests)
+            while unfinished:
+                while not inbox:
+                    self.engine.step()
+                index, event = inbox.popleft()
+                if isinstance(event, Exception):
+                    raise event
+                unfinished -= isinstance(event, Completion)
+                yield index, event
+        finally:
+            for request in requests:
+                request.cancel()

@@ -1,0 +1,94 @@
+"""Turns what a user gives into token ids that fit the model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from mlxgpt.errors import InputError
+from mlxgpt.notices import notice
+from mlxgpt.store.bundle import Bundle
+
+Message = dict[str, Any]
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+def _is_conversation(bundle: Bundle, prompt: Prompt, raw: bool) -> bool:
+    if isinstance(prompt, str):
+        return bundle.is_chat and not raw
+    return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def continues(bundle: Bundle, prompt: Prompt, raw: bool) -> bool:
+    """Whether the new text carries on from earlier text, so that a leading space matters."""
+    return len(prompt) > 0 and not _is_conversation(bundle, prompt, raw)
+
+
+def encode(bundle: Bundle, prompt: Prompt, raw: bool = False) -> list[int]:
+    """Text for a chat model is a user's message unless `raw`. Ids are taken as they are."""
+    tokenizer = bundle.tokenizer
+    if _is_conversation(bundle, prompt, raw):
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return encode_messages(bundle, cast(Sequence[Message], messages))
+    if isinstance(prompt, str):
+        return [*tokenizer.start_ids, *tokenizer.encode(prompt)]
+    return [int(token) for token in cast(Sequence[int], prompt)]
+
+
+def encode_messages(bundle: Bundle, messages: Sequence[Message]) -> list[int]:
+    require_chat_template(bundle)
+    return bundle.tokenizer.encode_chat(list(messages))
+
+
+def require_chat_template(bundle: Bundle) -> None:
+    if not bundle.tokenizer.has_chat_template:
+        raise InputError(
+            f"{bundle.name} has no chat template, so it can only continue plain text. "
+            "Fine-tune it on conversations to chat with it."
+        )
+
+
+def fitted(bundle: Bundle, ids: Sequence[int], room: int | None = None) -> list[int]:
+    """At least one id, and no more than `room`, which is the whole context unless given."""
+    tokenizer, context = bundle.tokenizer, room or bundle.network.architecture.context
+    if len(ids) == 0:
+        return list(tokenizer.start_ids) or [tokenizer.end_id]
+    require_known(bundle, ids)
+    if len(ids) > context:
+        notice(f"The prompt has {len(ids):,} tokens; the model sees only the last {context:,}.")
+    return latest(ids, context, tokenizer.start_ids)
+
+
+def require_known(bundle: Bundle, ids: Sequence[int]) -> None:
+    """MLX does not check an index: it would read other memory."""
+    vocabulary = bundle.network.architecture.vocab_size
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < vocabulary:
+            raise InputError(f"There is no token {token}: ids go from 0 to {vocabulary - 1}.")
+
+
+def latest(ids: Sequence[int], count: int, start_ids: Sequence[int]) -> list[int]:
+    """The last `count` ids. A start marker stays, as models lean on it heavily."""
+    if len(ids) <= count:
+        return list(ids)
+    marked = len(start_ids) < count and list(ids[: len(start_ids)]) == list(start_ids)
+    start = list(start_ids) if marked else []
+    return start + list(ids[len(start) - count :])
+
+
+def recent_turns(bundle: Bundle, messages: Sequence[Message], answer_tokens: int) -> list[Message]:
+    """The system message and as many of the latest exchanges as leave room for an answer."""
+    context = bundle.network.architecture.context
+    room = context - min(answer_tokens, context // 4)
+    if len(encode_messages(bundle, messages)) <= room:
+        return list(messages)
+    system = [message for message in messages[:1] if message["role"] == "system"]
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+    kept = list(messages)
+    for count, start in enumerate(reversed(starts)):
+        longer = [*system, *messages[start:]]
+        # Stopping well short of the limit lets the next few turns reuse this one's cache.
+        if count and len(encode_messages(bundle, longer)) > room * 3 // 4:
+            break
+        kept = longer
+    if len(kept) < len(messages):
+        notice(f"The chat outgrew the model's {context:,} tokens; it forgets the oldest turns.")
+    return kept

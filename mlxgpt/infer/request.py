@@ -1,0 +1,116 @@
+"""One text being generated: its tokens, its random draws and when it ends."""
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mlxgpt.infer.drafts import Drafter
+from mlxgpt.infer.penalties import Penalties
+from mlxgpt.infer.prompts import latest
+from mlxgpt.infer.results import Completion, Event, FinishReason, Token
+from mlxgpt.infer.runner import Runner
+from mlxgpt.infer.stops import StopFilter
+from mlxgpt.sampling import Sampling
+from mlxgpt.tokenizer.base import Tokenizer
+
+AdapterChoice = str | None | Literal[True]  # A name, None for the base, True for the attached one.
+
+
+@dataclass(eq=False)
+class Request:
+    """Plain values, so that any thread may make one, or cancel it."""
+
+    prompt: Sequence[int]
+    sampling: Sampling
+    on_event: Callable[[Event], None]
+    continues: bool = False  # The text carries on from the prompt, and is not a chat answer.
+    adapter: AdapterChoice = True
+    top_logprobs: int | None = None  # From 0 up, each Token has its log-probability.
+    cancelled: bool = field(default=False, init=False)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+
+class Generation:
+    """A request under way."""
+
+    def __init__(
+        self, request: Request, runner: Runner, tokenizer: Tokenizer, drafter: Drafter | None
+    ) -> None:
+        sampling, shape = request.sampling, runner.network.architecture
+        self.request, self.runner, self.drafter = request, runner, drafter
+        self.window = list(request.prompt)  # What the model sees; the last token is not yet read.
+        self.penalties: Penalties | None = None
+        if sampling.penalizes or sampling.logit_bias:
+            self.penalties = Penalties(sampling, request.prompt, shape.vocab_size)
+        self.finished = False
+        self.cached_tokens = 0
+        self.drafted_tokens = 0
+        self.started: float | None = None
+        self._tokenizer = tokenizer
+        self._decoder = tokenizer.stream_decoder(continues=request.continues)
+        self._stops = StopFilter(sampling.stop)
+        self._random = random.Random(sampling.seed)
+        self._draws: deque[float] = deque()
+        self._ids: list[int] = []
+        self._pieces: list[str] = []
+
+    @property
+    def room(self) -> int:
+        """How many more tokens can be generated before the window has to slide."""
+        return self.runner.network.architecture.context + 1 - len(self.window)
+
+    @property
+    def remaining(self) -> int:
+        return self.request.sampling.max_tokens - len(self._ids)
+
+    def draws(self, ahead: int, count: int) -> list[float]:
+        """The answer's nth token always gets the nth draw, however the steps are arranged."""
+        while len(self._draws) < ahead + count:
+            self._draws.append(self._random.random())
+        return list(self._draws)[ahead : ahead + count]
+
+    def accept(
+        self, token: int, logprob: float | None, alternatives: tuple[tuple[int, float], ...]
+    ) -> None:
+        self._draws.popleft()
+        self.window.append(token)
+        if token in self._tokenizer.stop_ids:
+            self.finish("stop")
+            return
+        if self.drafter:
+            self.drafter.follow(token)
+        self._ids.append(token)
+        self._pieces.append(self._stops.push(self._decoder.push(token)))
+        self.request.on_event(Token(token, self._pieces[-1], logprob, alternatives))
+        if self._stops.stopped or not self.remaining:
+            self.finish("length")
+
+    def slide(self) -> None:
+        """Forget the oldest quarter at once, so that one rereading pays for many tokens."""
+        context = self.runner.network.architecture.context
+        self.window = latest(self.window, context - context // 4, self._tokenizer.start_ids)
+
+    def finish(self, reason: FinishReason) -> None:
+        tail = self._stops.push(self._decoder.flush()) + self._stops.flush()
+        seconds = time.perf_counter() - self.started if self.started else 0.0
+        completion = Completion(
+            text="".join(self._pieces) + tail,
+            token_ids=self._ids,
+            finish_reason="stop" if self._stops.stopped else reason,
+            tokens_per_second=len(self._ids) / seconds if seconds else 0.0,
+            prompt_tokens=len(self.request.prompt),
+            cached_tokens=self.cached_tokens,
+            drafted_tokens=self.drafted_tokens,
+            tail=tail,
+        )
+        self.end(completion)
+
+    def end(self, event: Completion | Exception) -> None:
+        if not self.finished:
+            self.finished = True
+            self.request.on_event(event)

@@ -1,0 +1,109 @@
+"""What generation, inspection and evaluation hand back: plain values, safe on any thread."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+FinishReason = Literal["stop", "length", "cancelled"]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated token. Log-probabilities are the model's own, before any sampling option."""
+
+    id: int
+    text: str  # What can be shown now. Half a character, or a possible stop string, waits.
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()  # Ids and log-probabilities, likeliest first.
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # Without the token that ended the text.
+    finish_reason: FinishReason
+    tokens_per_second: float  # Counted from the moment that the prompt had been read.
+    prompt_tokens: int
+    cached_tokens: int  # Prompt tokens that an earlier request had already computed.
+    drafted_tokens: int  # Tokens that were guessed ahead, and so cost no step of their own.
+    tail: str  # The end of `text` that no Token carried.
+
+    def report(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "tail"}
+
+
+# A request reports any number of Tokens, then one Completion or one exception.
+Event = Token | Completion | Exception
+
+
+@dataclass(frozen=True)
+class Beam:
+    text: str
+    token_ids: list[int]
+    logprob: float  # Summed over its tokens, the ending one included.
+    score: float  # The mean log-probability per token, by which beams are ranked.
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model expects at one place in a text."""
+
+    alternatives: list[Candidate]  # Likeliest first.
+    entropy: float  # In nats.
+    confidence: float  # 1 - entropy / log(vocabulary)
+
+
+@dataclass(frozen=True)
+class InspectedToken:
+    """A token, and what the model expected in its place. The very first has no prediction."""
+
+    id: int
+    text: str
+    probability: float | None
+    loss: float | None  # -log(probability), which stays exact where the probability underflows.
+    prediction: Prediction | None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    tokens: list[InspectedToken]
+    next: Prediction  # For the token that would follow the text.
+    loss: float | None  # The mean over the tokens that have one.
+    layers: int
+    heads: int
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+@dataclass(frozen=True)
+class WeightStatistics:
+    name: str
+    shape: tuple[int, ...]
+    mean: float
+    std: float
+    min: float
+    max: float
+    sparsity: float  # The share of entries that are exactly zero.
+    not_finite: int  # NaNs and infinities, which the figures above count as zeros.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float  # Mean nats per scored token.
+    perplexity: float
+    bits_per_byte: float
+    accuracy: float
+    tokens: int

@@ -1,0 +1,47 @@
+"""Statistics of a network's weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxgpt.infer.results import WeightStatistics
+
+_ENTRIES_AT_ONCE = 2**24
+
+
+def weight_statistics(network: nn.Module) -> Iterator[WeightStatistics]:
+    """Quantized matrices are described by the values that they stand for."""
+    for path, module in reversed(network.named_modules()):
+        for name, weight in _own_weights(module).items():
+            yield _describe(f"{path}.{name}".lstrip("."), weight)
+
+
+def _own_weights(module: nn.Module) -> dict[str, mx.array]:
+    weights = {name: value for name, value in module.items() if isinstance(value, mx.array)}
+    if "scales" in weights:
+        packed = weights["weight"], weights.pop("scales"), weights.pop("biases", None)
+        weights["weight"] = mx.dequantize(*packed, module.group_size, module.bits, module.mode)
+    return weights
+
+
+def _describe(name: str, weight: mx.array) -> WeightStatistics:
+    flat = weight.flatten()
+    starts = range(0, flat.size, _ENTRIES_AT_ONCE)
+    parts = [_summary(flat[start : start + _ENTRIES_AT_ONCE]) for start in starts]
+    sums, squares, zeros, broken, lows, highs = zip(*parts, strict=True)
+    mean = sum(sums) / flat.size
+    std = max(0.0, sum(squares) / flat.size - mean**2) ** 0.5
+    return WeightStatistics(
+        name, weight.shape, mean, std, min(lows), max(highs), sum(zeros) / flat.size, sum(broken)
+    )
+
+
+def _summary(part: mx.array) -> list[Any]:
+    finite = mx.isfinite(part)
+    values = mx.where(finite, part, 0).astype(mx.float32)
+    sums = values.sum(), values.square().sum(), (part == 0).sum(), (~finite).sum()
+    figures = [*sums, values.min(), values.max()]
+    mx.eval(figures)
+    return [figure.item() for figure in figures]
