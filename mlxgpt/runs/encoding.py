@@ -12,8 +12,7 @@ from mlxgpt.runs.events import Event
 def _accepted(annotation: Any) -> tuple[type, ...]:
     options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
     kinds = [get_origin(option) or option for option in options]
-    kinds = [kind if isinstance(kind, type) else str for kind in kinds]  # Literals are strings.
-    return (*kinds, int, float) if int in kinds or float in kinds else tuple(kinds)
+    return tuple(kind if isinstance(kind, type) else str for kind in kinds)  # Literals are strings.
 
 
 _TYPES = {kind.__name__.lower(): kind for kind in get_args(Event)}
@@ -30,19 +29,21 @@ def to_object(event: Event) -> dict[str, Any]:
 
 
 def from_object(stored: dict[str, Any]) -> Event:
-    """Raises KeyError or TypeError unless it is an event. Unknown fields are passed over."""
+    """Raises unless it is an event. Unknown fields are passed over."""
     kind = _TYPES[stored["type"]]
-    values = {}
-    for name, accepted in _FIELDS[kind].items():
-        if name not in stored:
-            continue
-        values[name] = stored[name]
-        if not isinstance(stored[name], accepted):
-            if stored[name] is not None or float not in accepted or name == "step":
-                raise TypeError(f"{name} has the wrong type")
-            values[name] = math.nan
-    event: Event = kind(**values)
+    present = _FIELDS[kind].keys() & stored.keys()
+    event: Event = kind(**{name: _read(stored[name], _FIELDS[kind][name]) for name in present})
     return event
+
+
+def _read(value: Any, accepted: tuple[type, ...]) -> Any:
+    if type(value) in (int, float) and accepted[0] in (int, float):
+        return accepted[0](float(value))
+    if isinstance(value, accepted):
+        return value
+    if value is None and float in accepted:
+        return math.nan
+    raise TypeError(f"not a {accepted[0].__name__}")
 
 
 def encode_line(event: Event) -> bytes:
@@ -53,5 +54,5 @@ def decode_line(line: bytes) -> Event | None:
     """None for a line that a crash tore, or a kind of event from a later version."""
     try:
         return from_object(json.loads(line.decode("utf-8-sig")))
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
