@@ -1,0 +1,118 @@
+"""Models of real shapes with random weights, made offline, that mlx-lm loads as well."""
+
+import itertools
+import string
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_map
+
+from mlxgpt.architecture import Architecture, Rope
+from mlxgpt.exporters.folder import for_mlx_lm, packing_config, write_weights
+from mlxgpt.exporters.hf_config import publishable
+from mlxgpt.files import write_json
+from mlxgpt.model.gpt import GPT
+from mlxgpt.model.quantize import quantize
+
+SHAPES = {
+    "SmolLM2-135M": Architecture(
+        family="llama",
+        vocab_size=49_152,
+        context=8192,
+        layers=30,
+        width=576,
+        heads=9,
+        kv_heads=3,
+        head_dim=64,
+        mlp_width=1536,
+        norm_eps=1e-5,
+        tied=True,
+        rope=Rope(dims=64, base=100_000),
+    ),
+    "Qwen2.5-0.5B": Architecture(
+        family="qwen2",
+        vocab_size=151_936,
+        context=32_768,
+        layers=24,
+        width=896,
+        heads=14,
+        kv_heads=2,
+        head_dim=64,
+        mlp_width=4864,
+        qkv_bias=True,
+        tied=True,
+        rope=Rope(dims=64, base=1_000_000),
+    ),
+}
+
+_SPECIALS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+_END_OF_TURN = 2
+_SPREAD = 0.02 * 3**0.5  # Uniform, which is quick to draw, with the usual deviation of 0.02.
+_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def write_random_model(folder: Path, shape: str | Architecture, bits: int | None = None) -> Path:
+    """A bfloat16 or packed model folder. One shape always gets the same weights."""
+    architecture, config = publishable(SHAPES[shape] if isinstance(shape, str) else shape, None)
+    seeds = itertools.count()
+
+    def draw(blank: mx.array) -> mx.array:
+        if blank.ndim == 1 and mx.all(blank == 1):
+            return blank.astype(mx.bfloat16)
+        key = mx.random.key(next(seeds))
+        values = mx.random.uniform(-_SPREAD, _SPREAD, blank.shape, key=key).astype(mx.bfloat16)
+        mx.eval(values)
+        return values
+
+    network = GPT(architecture)
+    network.update(tree_map(draw, network.parameters()))
+    if bits:
+        quantize(network, bits)
+    config |= packing_config(network) | {"eos_token_id": _END_OF_TURN}
+    write_weights(folder, for_mlx_lm(network, architecture), config, "mlx")
+    write_tokenizer(folder, architecture.vocab_size)
+    return folder
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Byte-level BPE with a chat template. Its merges spell all short lower-case words."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    pieces = [*_SPECIALS, *sorted(ByteLevel.alphabet())]
+    spellings = (
+        start + "".join(letters)
+        for length in itertools.count(1)
+        for start in "Ġ" + string.ascii_lowercase
+        for letters in itertools.product(string.ascii_lowercase, repeat=length)
+    )
+    words = list(itertools.islice(spellings, vocab_size - len(pieces)))
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    definition: dict[str, Any] = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": n, "content": text, "special": True, **flags} for n, text in enumerate(_SPECIALS)
+        ],
+        "normalizer": None,
+        "pre_tokenizer": bytewise | {"use_regex": True},
+        "post_processor": None,
+        "decoder": bytewise | {"use_regex": True},
+        "model": {
+            "type": "BPE",
+            "vocab": {piece: n for n, piece in enumerate(pieces + words)},
+            "merges": [[word[:-1], word[-1]] for word in words],
+        },
+    }
+    write_json(folder / "tokenizer.json", definition)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": _SPECIALS[_END_OF_TURN],
+        "pad_token": _SPECIALS[0],
+        "chat_template": _TEMPLATE,
+    }
+    write_json(folder / "tokenizer_config.json", settings)

@@ -1,0 +1,125 @@
+"""Matrices packed into a few bits an entry, in MLX's affine form."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+
+from mlxgpt import machine
+from mlxgpt.errors import InputError
+
+PACKED = ("weight", "scales", "biases")
+_GROUP_SIZES = (64, 32, 128)  # In order of preference.
+_STORED_BITS = (2, 3, 4, 5, 6, 8)
+_FEW_ROWS = 4
+
+
+class Packing(NamedTuple):
+    group_size: int
+    bits: int
+
+
+class _CpuLinear(nn.QuantizedLinear):
+    def __call__(self, x: mx.array) -> mx.array:
+        y = _cpu_product(self, x)
+        return y + self.bias if "bias" in self else y
+
+
+class _CpuEmbedding(nn.QuantizedEmbedding):
+    def as_linear(self, x: mx.array) -> mx.array:
+        return _cpu_product(self, x)
+
+
+def _cpu_product(layer: nn.Module, x: mx.array) -> mx.array:
+    """MLX's packed product on a CPU costs as much for each further row; unpacking is paid once."""
+    stored = layer.weight, layer.scales, layer.biases
+    if x.size <= _FEW_ROWS * x.shape[-1]:
+        return mx.quantized_matmul(x, *stored, group_size=layer.group_size, bits=layer.bits)
+    return x @ mx.dequantize(*stored, layer.group_size, layer.bits).T
+
+
+def packing_of(tensors: Mapping[str, mx.array], shape: tuple[int, ...]) -> Packing | None:
+    """How a matrix of `shape` was packed into `tensors`; None if they hold no such thing."""
+    if "scales" not in tensors:
+        return None
+    weight, scales, biases = (tensors[kind] for kind in PACKED)
+    rows, columns = shape
+    if weight.dtype != mx.uint32 or scales.shape != biases.shape:
+        return None
+    sizes = [n for n in _GROUP_SIZES if scales.shape == (rows, columns / n)]
+    bits = [n for n in _STORED_BITS if weight.shape == (rows, columns * n / 32)]
+    return Packing(sizes[0], bits[0]) if sizes and bits else None
+
+
+def unpack(tensors: Mapping[str, mx.array], packing: Packing | None) -> dict[str, mx.array]:
+    if packing is None:
+        return dict(tensors)
+    weight, scales, biases = (tensors[kind] for kind in PACKED)
+    plain = {"weight": mx.dequantize(weight, scales, biases, *packing)}
+    return plain | {kind: tensors[kind] for kind in ("bias",) if kind in tensors}
+
+
+def packed_layer(layer: nn.Module, packing: Packing) -> nn.Module:
+    on_cpu = machine.backend() == "cpu"
+    packed: nn.Module
+    if isinstance(layer, nn.Embedding):
+        embedding = _CpuEmbedding if on_cpu else nn.QuantizedEmbedding
+        packed = embedding.from_embedding(layer, *packing)
+    else:
+        packed = (_CpuLinear if on_cpu else nn.QuantizedLinear).from_linear(layer, *packing)
+    return packed
+
+
+def group_size_for(columns: int) -> int | None:
+    return next((size for size in _GROUP_SIZES if columns % size == 0), None)
+
+
+def stored_bits(network: nn.Module) -> int | None:
+    """The fewest bits that any matrix has, or None if none is packed."""
+    return min((layer.bits for layer in network.modules() if "scales" in layer), default=None)
+
+
+def quantize(network: nn.Module, bits: int) -> None:
+    """Packs every matrix whose rows divide into groups. Packed ones stay as they are."""
+    if bits not in (4, 8):
+        raise InputError(f"Weights can be quantized to 4 or 8 bits, not {bits}.")
+
+    def pack(layer: nn.Module) -> nn.Module:
+        if not hasattr(layer, "to_quantized"):
+            return layer
+        if not (size := group_size_for(layer.weight.shape[-1])):
+            return layer
+        if isinstance(layer, nn.Linear | nn.Embedding):
+            return packed_layer(layer, Packing(size, bits))
+        packed: nn.Module = layer.to_quantized(size, bits)  # mlx-lm's banks of experts.
+        return packed
+
+    _replace_layers(network, pack)
+    if stored_bits(network) is None:
+        raise InputError("This model cannot be quantized: its widths are not multiples of 32.")
+
+
+def dequantize(network: nn.Module) -> None:
+    """Makes packed layers plain ones that hold the same values."""
+
+    def expand(layer: nn.Module) -> nn.Module:
+        if not isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
+            return layer
+        if layer.mode != "affine":
+            return layer
+        tensors = unpack(layer, Packing(layer.group_size, layer.bits))
+        rows, columns = tensors["weight"].shape
+        plain: nn.Module = (
+            nn.Embedding(rows, columns)
+            if isinstance(layer, nn.QuantizedEmbedding)
+            else nn.Linear(columns, rows, bias="bias" in layer)
+        )
+        return plain.update(tensors)
+
+    _replace_layers(network, expand)
+
+
+def _replace_layers(network: nn.Module, replace: Callable[[nn.Module], nn.Module]) -> None:
+    network.update_modules(tree_map(replace, network.leaf_modules(), is_leaf=nn.Module.is_module))

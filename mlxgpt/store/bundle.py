@@ -1,0 +1,65 @@
+"""An opened model, and where it came from."""
+
+import contextlib
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlxgpt.errors import MlxgptError
+from mlxgpt.files import cache_dir, read_json, write_json
+
+if TYPE_CHECKING:
+    from mlxgpt.model.network import Network
+    from mlxgpt.tokenizer.base import Tokenizer
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str  # An absolute path or a hub name.
+    files: tuple[Path, ...] = ()  # Those that decide what the model computes.
+    revision: str | None = None  # The hub's commit.
+    step: int | None = None  # The run's checkpoint.
+    config: dict[str, Any] | None = None  # The published config.json: its own, or its base's.
+
+    def pin(self) -> dict[str, Any]:
+        """What `open_pinned` needs to find this very model again."""
+        return {
+            "source": self.source,
+            "revision": self.revision,
+            "step": self.step,
+            "digest": self.digest(),
+        }
+
+    def digest(self) -> str:
+        return hashlib.sha256("".join(map(_file_digest, self.files)).encode()).hexdigest()
+
+
+@dataclass
+class Bundle:
+    network: "Network"
+    tokenizer: "Tokenizer"
+    name: str
+    is_chat: bool  # Prompts go through the chat template unless asked otherwise.
+    origin: Origin
+
+
+def _file_digest(path: Path) -> str:
+    """SHA-256 of the content. Gigabytes are hashed once, and again only if the file is touched."""
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
+        return path.name  # The hub's cache names large files by this very hash.
+    status = path.stat()
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    key = hashlib.sha256(bytes(path)).hexdigest()[:32]
+    with contextlib.suppress(OSError, MlxgptError, KeyError, TypeError):
+        known = read_json(cache_dir("digests") / f"{key}.json")
+        if known["stamp"] == stamp:
+            return str(known["digest"])
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if status.st_size > 2**24:
+        with contextlib.suppress(OSError, MlxgptError):
+            write_json(cache_dir("digests") / f"{key}.json", {"stamp": stamp, "digest": digest})
+    return digest

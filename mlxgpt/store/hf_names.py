@@ -1,0 +1,38 @@
+"""Which published modules make up each of ours."""
+
+from typing import NamedTuple
+
+from mlxgpt.architecture import Architecture
+from mlxgpt.store.families import FAMILIES
+
+
+class Part(NamedTuple):
+    name: str
+    rows: int | None = None  # Its share of one of our stacked matrices; None is all of it.
+
+
+def published_names(architecture: Architecture) -> dict[str, str]:
+    """Our name for each projection, norm and embedding, and transformers' name for it."""
+    family = FAMILIES[architecture.family]
+    return dict(family.outer) | {
+        f"blocks.{layer}.{ours}": f"{family.block_prefix}.{layer}.{theirs}"
+        for layer in range(architecture.layers)
+        for ours, theirs in family.block.items()
+    }
+
+
+def published_parts(architecture: Architecture) -> dict[str, list[Part]]:
+    """The path of each of our modules, and the published modules whose rows it stacks."""
+    names = published_names(architecture)
+    parts = {ours: [Part(theirs)] for ours, theirs in names.items()}
+    for layer in range(architecture.layers):
+        attention, mlp = f"blocks.{layer}.attention", f"blocks.{layer}.mlp"
+        if f"{attention}.qkv" not in names:
+            widths = zip("qkv", architecture.qkv_widths, strict=True)
+            parts[f"{attention}.qkv"] = [Part(names[f"{attention}.{p}"], n) for p, n in widths]
+        if f"{mlp}.gate_up" in names:
+            parts[f"{mlp}.up"] = parts[f"{mlp}.gate_up"]
+        elif architecture.gated:
+            halves = (names[f"{mlp}.gate"], names[f"{mlp}.up"])
+            parts[f"{mlp}.up"] = [Part(half, architecture.mlp_width) for half in halves]
+    return parts

@@ -1,0 +1,62 @@
+"""Folders in the layout of Hugging Face and of mlx-lm."""
+
+from pathlib import Path
+
+from mlxgpt.architecture import Architecture
+from mlxgpt.errors import InputError
+from mlxgpt.files import read_json
+from mlxgpt.model.network import Network
+from mlxgpt.store.bundle import Bundle, Origin
+from mlxgpt.store.hf_config import Config, is_implemented, read_architecture
+from mlxgpt.store.hf_weights import build_network
+from mlxgpt.store.weight_files import read_tensors, weight_files
+from mlxgpt.tokenizer import load_tokenizer
+
+CONFIG = "config.json"
+
+
+def read_config(folder: Path, name: str) -> Config:
+    if not (folder / CONFIG).is_file():
+        raise InputError(f"{name} is not a model or a run: it has no {CONFIG} and no run.json.")
+    config = read_json(folder / CONFIG)
+    if not isinstance(config.get("model_type"), str):
+        raise InputError(f"{name} cannot be opened: its {CONFIG} has no model_type.")
+    if config.get("model_file"):
+        raise InputError(f"{name} is defined by its own Python file, and such code is never run.")
+    return config
+
+
+def describe_folder(folder: Path, name: str) -> Architecture | None:
+    """None for a model type that only mlx-lm implements."""
+    config = read_config(folder, name)
+    if not is_implemented(config):
+        return None
+    _refuse_other_packing(config, name)
+    return read_architecture(config, name)
+
+
+def open_folder(folder: Path, name: str, source: str, revision: str | None) -> Bundle:
+    """The network's tensors are not yet read, and have the precision that they were stored in."""
+    architecture = describe_folder(folder, name)
+    files = weight_files(folder, name)
+    tensors = read_tensors(*files)
+    network: Network
+    if architecture is None:
+        from mlxgpt.model.foreign import load_foreign
+
+        network = load_foreign(folder)
+    else:
+        network = build_network(architecture, tensors, name)
+    tokenizer = load_tokenizer(folder)
+    origin = Origin(source, (folder / CONFIG, *files), revision, config=read_config(folder, name))
+    return Bundle(network, tokenizer, name, tokenizer.has_chat_template, origin)
+
+
+def _refuse_other_packing(config: Config, name: str) -> None:
+    packing = config.get("quantization") or config.get("quantization_config") or {}
+    method = packing.get("quant_method", packing.get("mode")) if isinstance(packing, dict) else "?"
+    if method not in (None, "affine") or config.get("quantize_activations"):
+        raise InputError(
+            f"{name} is quantized with {method!s:.40}, which is not implemented. Use the "
+            "unquantized model (--bits packs it here) or a 4- or 8-bit conversion for MLX."
+        )

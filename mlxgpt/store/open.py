@@ -1,0 +1,144 @@
+"""Opens any MODEL: a run, a model folder, a hub name, an adapter folder or a TeachableLLM zip."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlxgpt.architecture import Architecture
+from mlxgpt.errors import InputError
+from mlxgpt.files import read_json
+from mlxgpt.runs.folder import Run
+from mlxgpt.store.bundle import Bundle
+from mlxgpt.store.locate import ADAPTER_CONFIG, Location, locate
+from mlxgpt.store.model_folder import describe_folder, open_folder
+from mlxgpt.store.precision import choose_dtype, settle
+from mlxgpt.store.run_model import Choice, open_run, recorded_architecture, run_tokenizer
+from mlxgpt.tokenizer import Tokenizer, load_tokenizer
+
+Pin = dict[str, Any]
+
+
+def open_model(
+    source: str | Path,
+    *,
+    dtype: mx.Dtype | str | None = None,
+    bits: int | None = None,
+    checkpoint: Choice = None,
+    adapter: str | Path | None = None,
+) -> Bundle:
+    """`checkpoint` is "best" (the default), "latest" or a step. `bits` packs the matrices."""
+    dtype = choose_dtype(dtype)
+    location = locate(source)
+    if location.kind == "adapter":
+        if adapter is not None:
+            raise InputError(f"{location.name} is an adapter itself. Name its base as the model.")
+        location, adapter = _adapter_base(location, weights=True), location.path
+    bundle = _open(location, dtype, checkpoint)
+    settle(bundle.network, dtype, bits)
+    if adapter is not None:
+        from mlxgpt.store.adapters import load_adapter
+
+        load_adapter(bundle, locate(adapter).path)
+    return bundle
+
+
+def open_pinned(
+    pin: Pin,
+    *,
+    dtype: mx.Dtype | str | None = None,
+    bits: int | None = None,
+    beside: Path | None = None,
+) -> Bundle:
+    """Opens what `Origin.pin` recorded. If it has moved, it is sought next to the run `beside`."""
+    dtype = choose_dtype(dtype)
+    bundle = _open(_locate_pinned(pin, beside, weights=True), dtype, pin.get("step"))
+    if bundle.origin.digest() != pin.get("digest"):
+        raise InputError(
+            f"The base model {pin['source']} has changed since it was tuned on, so the tuning no "
+            "longer fits it. Put the original back, or fine-tune again."
+        )
+    settle(bundle.network, dtype, bits)
+    return bundle
+
+
+def describe_model(source: str | Path) -> Architecture:
+    """Downloads and reads no weights, except for a zip or a model that needs mlx-lm."""
+    return _describe(locate(source, weights=False))
+
+
+def open_tokenizer(source: str | Path) -> Tokenizer:
+    """Downloads no weights."""
+    location = locate(source, weights=False)
+    if location.kind == "adapter":
+        location = _adapter_base(location, weights=False)
+    if location.kind == "run":
+        return run_tokenizer(Run.open(location.path))
+    if location.kind == "zip":
+        return _open(location, mx.float32, None).tokenizer
+    describe_folder(location.path, location.name)
+    return load_tokenizer(location.path)
+
+
+def _open(location: Location, dtype: mx.Dtype, checkpoint: Choice) -> Bundle:
+    if location.kind == "run":
+        run = Run.open(location.path)
+        record = run.record
+        base = None
+        if record.base is not None:
+            bits = record.settings.get("bits")
+            base = open_pinned(record.base, dtype=dtype, bits=bits, beside=run.path)
+        return open_run(run, base, checkpoint)
+    if checkpoint not in (None, "best", "latest"):
+        raise InputError(f"{location.name} is not a run, so it has no checkpoint {checkpoint}.")
+    if location.kind == "zip":
+        from mlxgpt.store.teachable import open_teachable
+
+        return open_teachable(location.path)
+    return open_folder(location.path, location.name, location.source, location.revision)
+
+
+def _describe(location: Location) -> Architecture:
+    if location.kind == "adapter":
+        return _describe(_adapter_base(location, weights=False))
+    if location.kind == "run":
+        run = Run.open(location.path)
+        if (pin := run.record.base) is not None:
+            return _describe(_locate_pinned(pin, run.path, weights=False))
+        return recorded_architecture(run)
+    if location.kind == "folder" and (known := describe_folder(location.path, location.name)):
+        return known
+    return _open(locate(location.name), mx.float32, None).network.architecture
+
+
+def _locate_pinned(pin: Pin, beside: Path | None, weights: bool) -> Location:
+    source = pin.get("source")
+    if not isinstance(source, str):
+        raise InputError("The run's record is damaged: it does not name its base model.")
+    if pin.get("revision"):
+        return locate(f"{source}@{pin['revision']}", weights=weights)
+    places = [Path(source)] + ([beside.resolve().parent / Path(source).name] if beside else [])
+    for place in places:
+        if os.path.exists(place) and not (beside and place.samefile(beside)):  # noqa: PTH110
+            return locate(place)
+    raise InputError(
+        f"The base model {source} is no longer there. Put it back, or next to the tuned run."
+    )
+
+
+def _adapter_base(adapter: Location, weights: bool) -> Location:
+    config = read_json(adapter.path / ADAPTER_CONFIG)
+    source = config.get("base_model_name_or_path") or config.get("model")
+    advice = f"Name the base model, and add --adapter {adapter.name}."
+    if not isinstance(source, str):
+        raise InputError(f"{adapter.name} is an adapter that does not name its base. {advice}")
+    if revision := config.get("revision"):
+        source = f"{source}@{revision}"
+    try:
+        base = locate(source, weights=weights)
+    except InputError as error:
+        raise InputError(f"{adapter.name} is an adapter for {source}. {error} {advice}") from None
+    if base.kind == "adapter":
+        raise InputError(f"{adapter.name} names another adapter as its base. {advice}")
+    return base

@@ -1,0 +1,77 @@
+"""The model that a run has trained so far."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import mlx.core as mx
+from pydantic import ValidationError
+
+from mlxgpt.architecture import Architecture
+from mlxgpt.errors import InputError
+from mlxgpt.model.gpt import GPT
+from mlxgpt.runs.folder import Run
+from mlxgpt.store.bundle import Bundle, Origin
+from mlxgpt.tokenizer import Tokenizer, load_tokenizer
+from mlxgpt.validation import as_key, explain_invalid
+
+Choice = str | int | None  # "best" or None, "latest", or a step.
+
+
+def recorded_architecture(run: Run) -> Architecture:
+    try:
+        return Architecture.model_validate(run.record.architecture)
+    except ValidationError as error:
+        raise InputError(
+            f"{run.record_path} is damaged: {explain_invalid(error, as_key)}"
+        ) from None
+
+
+def run_tokenizer(run: Run) -> Tokenizer:
+    if not run.tokenizer_dir.is_dir():
+        raise InputError(f"{run.path} has no tokenizer folder; it may not have begun training yet.")
+    tokenizer = load_tokenizer(run.tokenizer_dir)
+    if run.record.data.get("tokenizer", tokenizer.fingerprint) != tokenizer.fingerprint:
+        raise InputError(
+            f"{run.tokenizer_dir} is not the tokenizer that this run was trained with."
+        )
+    return tokenizer
+
+
+def open_run(run: Run, base: Bundle | None, choice: Choice) -> Bundle:
+    """`base` is the model that a fine-tuning run started from."""
+    path, step, weights = _read_checkpoint(run, choice)
+    tokenizer = run_tokenizer(run)
+    origin = Origin(str(run.path.resolve()), (path,), step=step)
+    if base is None:
+        network = _trained_network(run, weights, path)
+    else:
+        _restore(base, run, weights)
+        network, origin = base.network, replace(origin, config=base.origin.config)
+    is_chat = tokenizer.has_chat_template and bool(run.record.data.get("chat", True))
+    return Bundle(network, tokenizer, run.name, is_chat, origin)
+
+
+def _read_checkpoint(run: Run, choice: Choice) -> tuple[Path, int, dict[str, mx.array]]:
+    raise NotImplementedError
+
+
+def _trained_network(run: Run, weights: dict[str, mx.array], path: Path) -> GPT:
+    network = GPT(recorded_architecture(run))
+    try:
+        network.load_weights(list(weights.items()))
+    except ValueError as error:
+        raise InputError(f"{path} does not fit the model in run.json: {error!s:.200}") from None
+    return network
+
+
+def _restore(base: Bundle, run: Run, weights: dict[str, mx.array]) -> None:
+    from mlxgpt.finetune_settings import FinetuneSettings
+    from mlxgpt.model.tuning import restore_tuning
+
+    try:
+        settings = FinetuneSettings.model_validate(run.record.settings)
+    except ValidationError as error:
+        raise InputError(
+            f"{run.record_path} is damaged: {explain_invalid(error, as_key)}"
+        ) from None
+    restore_tuning(base.network, settings, weights, run.name)
