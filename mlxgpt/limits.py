@@ -15,3 +15,5 @@ MAX_UNCHECKED_EXPANSION_BYTES = 64 * 10**6  # Below this, any ratio is allowed.
 MAX_DOCX_DEPTH = 1_000  # Nested XML elements.
 MAX_ATTENTION_WEIGHTS = 2**28  # Heads x tokens x tokens in one inspected layer.
 MAX_PROMPT_BYTES = 16 * 10**6  # A prompt on standard input.
+MAX_TEMPLATE_CHARACTERS = 10**6  # A chat template, and what it may add to a conversation.
+MAX_TEMPLATE_SECONDS = 3.0  # Processor time for a chat template to lay out one conversation.

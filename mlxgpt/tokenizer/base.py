@@ -1,0 +1,153 @@
+"""What every tokenizer offers. A subclass supplies the vocabulary; decoding and chat are shared."""
+
+import codecs
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from mlxgpt.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from mlxgpt.tokenizer.chat import ChatFormat
+
+Message = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class Tokenizer(ABC):
+    def __init__(
+        self,
+        *,
+        vocab_size: int,
+        special_ids: Mapping[str, int],
+        end_ids: Sequence[int],
+        start_ids: Sequence[int] = (),
+        chat_template: str | None = None,
+        named_tokens: Mapping[str, str] | None = None,
+    ) -> None:
+        self.vocab_size = vocab_size
+        self.special_ids = dict(special_ids)  # By spelling. Only a chat template can produce them.
+        self.end_ids = list(end_ids)  # Those that the model was trained to stop with.
+        self.end_id = self.end_ids[0]  # Ends a document.
+        self.start_ids = list(start_ids)  # Go before a document or a raw prompt.
+        self.chat_template = chat_template
+        self.named_tokens = dict(named_tokens or {})  # For templates: bos_token and its like.
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Adds no special tokens, and text that spells one stays text."""
+
+    @abstractmethod
+    def token_bytes(self, token_id: int) -> bytes:
+        """May be part of a character. Empty for an id past the vocabulary."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Writes what `load_tokenizer` reads."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids for plain text."""
+
+    @property
+    def adds_leading_space(self) -> bool:
+        """Whether encoding puts a space before the text, which decoding must take off."""
+        return False
+
+    def encode_array(self, texts: Sequence[str]) -> "list[NDArray[np.int32]]":
+        import numpy as np
+
+        return [np.array(self.encode(text), dtype=np.int32) for text in texts]
+
+    def encode_with_specials(self, text: str) -> list[int]:
+        """For a template's own text, in which a special token's spelling is that token."""
+        ids: list[int] = []
+        for index, part in enumerate(self._chat.spellings.split(text)):
+            ids += [self.special_ids[part]] if index % 2 else self.encode(part)
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = b"".join([self.token_bytes(int(i)) for i in ids]).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_leading_space else text
+
+    def stream_decoder(self, *, continues: bool = False) -> "StreamDecoder":
+        """Its pieces join to `decode`. With `continues`, they are to follow earlier text."""
+        return StreamDecoder(self, drop_space=self.adds_leading_space and not continues)
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """Generation ends at any of these."""
+        turn_end = self._chat.turn_end_id if self.has_chat_template else None
+        return frozenset(self.end_ids if turn_end is None else [*self.end_ids, turn_end])
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.chat_template is not None
+
+    def with_chat_template(self) -> Self:
+        """This tokenizer, with a chat template under which its model can learn to stop.
+
+        Some base models ship a template whose end-of-turn token they never saw. An adapter cannot
+        teach that token, so they get the plain template, as do models that have none.
+        """
+        from mlxgpt.tokenizer.plain_template import plain_template
+
+        if self.has_chat_template and self._chat.turn_end_id in self.end_ids:
+            return self
+        other = copy.copy(self)
+        other.chat_template = plain_template(self)
+        for derived in ("_chat", "stop_ids"):
+            vars(other).pop(derived, None)
+        return other
+
+    def encode_chat(self, messages: Sequence[Message], *, tools: Tools = None) -> list[int]:
+        """The conversation so far, ready for the assistant's turn."""
+        return self._chat.encode_prompt(messages, tools)
+
+    def encode_example(
+        self, messages: Sequence[Message], *, tools: Tools = None
+    ) -> tuple[list[int], list[bool]]:
+        """A whole conversation, and which tokens are the assistant's words or end its turns."""
+        return self._chat.encode_example(messages, tools)
+
+    @cached_property
+    def _chat(self) -> "ChatFormat":
+        from mlxgpt.tokenizer.chat import ChatFormat
+
+        if self.chat_template is None:
+            raise InputError("this model has no chat template: give it plain text, not messages")
+        return ChatFormat(self, self.chat_template)
+
+
+class StreamDecoder:
+    """Turns ids into text one at a time, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer, *, drop_space: bool) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._drop_space = drop_space
+
+    def push(self, token_id: int) -> str:
+        piece = self._token_bytes(token_id)
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+def utf8(text: str) -> bytes:
+    """Refuses half of a surrogate pair, which JSON escapes and command lines can smuggle in."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        raise InputError(f"the text holds U+{code:04X}, which is not a character") from None

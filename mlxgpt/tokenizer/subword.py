@@ -1,0 +1,91 @@
+"""Any tokenizer.json, applied by the `tokenizers` library: a hub model's, or a BPE trained here."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlxgpt.errors import InputError
+from mlxgpt.tokenizer.backend import Backend
+from mlxgpt.tokenizer.base import Tokenizer
+from mlxgpt.tokenizer.byte_level import unspell
+from mlxgpt.tokenizer.folder import TokenizerFiles
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SPACE_MARK = "\u2581"  # How vocabularies converted from sentencepiece spell a space.
+
+
+class SubwordTokenizer(Tokenizer):
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._files = files
+        self._backend = backend = Backend(files.definition, files.source)
+        self._bytes: dict[int, bytes] = {}
+        probe = self.encode("a b")
+        self._probe_tokens = "".join(map(backend.token, probe))
+        if not probe or not {"Ġ", _SPACE_MARK} & set(self._probe_tokens):
+            raise InputError(f"{files.source} is neither a byte-level nor a sentencepiece kind")
+        framed = backend.encode(["a b"], framed=True)[0]
+        start_ids, end_ids = framed[: framed.index(probe[0])], _end_ids(files, backend)
+        defaults = {"eos_token": backend.token(end_ids[0])}
+        if start_ids:
+            defaults["bos_token"] = backend.token(start_ids[0])
+        super().__init__(
+            vocab_size=backend.vocab_size,
+            special_ids=backend.special_ids,
+            end_ids=end_ids,
+            start_ids=start_ids,
+            chat_template=files.chat_template,
+            named_tokens=defaults | files.named_tokens,
+        )
+
+    def encode(self, text: str) -> list[int]:
+        return self._backend.encode([text])[0]
+
+    def encode_array(self, texts: Sequence[str]) -> "list[NDArray[np.int32]]":
+        import numpy as np
+
+        return [np.array(ids, dtype=np.int32) for ids in self._backend.encode(list(texts))]
+
+    def encode_with_specials(self, text: str) -> list[int]:
+        return self._backend.encode([text], specials=True)[0]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._look_up(token_id)
+        return self._bytes[token_id]
+
+    def _look_up(self, token_id: int) -> bytes:
+        token = self._backend.token(token_id)
+        if token_id in self._backend.special_ids.values():
+            return token.encode()
+        if _SPACE_MARK not in self._probe_tokens:
+            return token.encode() if token_id in self._backend.added else unspell(token)
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace(_SPACE_MARK, " ").encode()
+
+    @property
+    def adds_leading_space(self) -> bool:
+        return not self._probe_tokens.startswith("a")
+
+    def save(self, folder: Path) -> None:
+        self._files.write(folder, self)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self._files.digest()
+
+
+def _end_ids(files: TokenizerFiles, backend: Backend) -> list[int]:
+    named = backend.token_id(files.named_tokens.get("eos_token", ""))
+    found = [i for i in (named, *files.end_ids) if i is not None and backend.token(i)]
+    if not found:
+        raise InputError(
+            f"{files.source} has no end token: set eos_token in tokenizer_config.json beside it"
+        )
+    return list(dict.fromkeys(found))
