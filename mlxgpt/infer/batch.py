@@ -157,6 +157,7 @@ def _deliver_row(
     """Each token counts only if every guess before it was the token that the model drew."""
     count = row.request.top_logprobs
     for place, token in enumerate(tokens):
+        row.drafted_tokens += place > 0
         if token < 0:
             row.end(MlxgptError(_NOT_FINITE))
         elif count is None:
@@ -167,7 +168,6 @@ def _deliver_row(
         if row.finished or guesses[place : place + 1] != [token]:
             break
     if guesses and row.drafter:
-        row.drafted_tokens += place
         row.drafter.learn(len(guesses), place)
 
 

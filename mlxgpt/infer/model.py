@@ -134,11 +134,15 @@ class Model(Inspector):
         raw: bool = False,
         adapter: AdapterChoice = True,
         top_logprobs: int | None = None,
+        continues: bool = True,
         **sampling: Any,
     ) -> Request:
-        """Check and tokenize a request for the engine. `sampling` holds Sampling's fields."""
+        """Check and tokenize a request for the engine. `sampling` holds Sampling's fields.
+
+        `continues=False` marks ids that are an encoded conversation, whose answer starts afresh.
+        """
         ids = prompts.fitted(self.bundle, prompts.encode(self.bundle, prompt, raw))
-        continues = prompts.continues(self.bundle, prompt, raw)
+        continues = continues and prompts.continues(self.bundle, prompt, raw)
         return Request(ids, Sampling.of(**sampling), on_event, continues, adapter, top_logprobs)
 
     def _run(

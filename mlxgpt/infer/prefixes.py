@@ -44,7 +44,8 @@ class Prefixes:
         alone.lengths = [length]
         mx.async_eval(alone.arrays)  # A lazy row would hold on to its whole batch.
         new = _Kept(runner, np.array(tokens[:length], np.int32), alone, cache_bytes(alone))
-        self._kept = [old for old in self._kept if not _serves(new, old)][1 - MOST_KEPT :] + [new]
+        others = [old for old in self._kept if not _serves(new, old)]
+        self._kept = [*others[1 - MOST_KEPT :], new]
         while len(self._kept) > 1 and sum(kept.size for kept in self._kept) > self._most_bytes:
             del self._kept[0]
 

@@ -30,6 +30,8 @@ def encode(bundle: Bundle, prompt: Prompt, raw: bool = False) -> list[int]:
         return encode_messages(bundle, cast(Sequence[Message], messages))
     if isinstance(prompt, str):
         return [*tokenizer.start_ids, *tokenizer.encode(prompt)]
+    if any(isinstance(token, str) for token in prompt):
+        raise InputError("A prompt is text, messages or ids. For several, use generate_batch.")
     return [int(token) for token in cast(Sequence[int], prompt)]
 
 

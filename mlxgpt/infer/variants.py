@@ -42,7 +42,11 @@ class Variants:
         return self._runners[key]
 
     def _copy_with(self, name: str | None) -> Network:
-        network = copy.deepcopy(self._network)
+        # Compiled functions cannot be copied, and need not be.
+        attributes = [value for layer in self._network.modules() for value in vars(layer).values()]
+        network = copy.deepcopy(
+            self._network, {id(one): one for one in attributes if callable(one)}
+        )
         adapters = Adapters(network)
         if name is None:
             adapters.detach()
