@@ -1,0 +1,174 @@
+"""Lays examples of mixed lengths out in batches of a few fixed shapes.
+
+Packing puts several examples in a row, told apart by document ids. Length buckets give each its
+own row, padded on the right, and need no such ids. Either way the layout is made once, and each
+epoch visits all of it in a new order.
+"""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxgpt.data.batch import UNSCORED, Batch
+
+LENGTH_STEP = 32
+MOST_SHAPES = 5  # Each is compiled once, and keeps buffers of its own sizes.
+_SAVING_WORTH_A_SHAPE = 0.03
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """One example: its tokens, and for each the next token or UNSCORED."""
+
+    inputs: NDArray[np.int32]
+    targets: NDArray[np.int32]
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+
+Row = list[Encoded]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Rows of one length, which are taken `per_batch` at a time."""
+
+    rows: list[Row]
+    length: int
+    per_batch: int
+
+    @property
+    def batches(self) -> int:
+        return -(-len(self.rows) // self.per_batch)
+
+
+class ExampleBatches:
+    """`row_tokens` is the length to pack to, or None for length buckets."""
+
+    def __init__(
+        self,
+        train: Sequence[Encoded],
+        held_out: Sequence[Encoded],
+        *,
+        batch_tokens: int,
+        row_tokens: int | None,
+        seed: int,
+    ) -> None:
+        self._seed = seed
+        self._packed = row_tokens is not None
+        shuffled = [train[index] for index in self._order(len(train), 0)]
+        shortest = _round_up(min(row_tokens or 0, batch_tokens))
+        lengths = row_lengths([len(example) for example in (*train, *held_out)], shortest)
+        self._train = self._shelve(shuffled, lengths, batch_tokens)
+        self._held_out = self._shelve(sorted(held_out, key=len)[::-1], lengths, batch_tokens)
+        self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return sum(shelf.batches for shelf in self._train)
+
+    @property
+    def largest_shape(self) -> tuple[int, int]:
+        shapes = [(shelf.per_batch, shelf.length) for shelf in self._train]
+        return max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
+
+    def train(self, step: int) -> Batch:
+        epoch, place = divmod(step, self.steps_per_epoch)
+        shelf, chosen = self._epoch(epoch)[place]
+        return self._fill(shelf, [shelf.rows[index] for index in chosen])
+
+    def validation(self) -> Iterator[Batch]:
+        for shelf in self._held_out:
+            for start in range(0, len(shelf.rows), shelf.per_batch):
+                yield self._fill(shelf, shelf.rows[start : start + shelf.per_batch])
+
+    def _shelve(self, examples: list[Encoded], lengths: list[int], tokens: int) -> list[Shelf]:
+        by_length = defaultdict(list)
+        for example in examples:
+            by_length[lengths[bisect_left(lengths, len(example))]].append(example)
+        shelves = []
+        for length, fitting in sorted(by_length.items()):
+            rows = pack(fitting, length) if self._packed else [[example] for example in fitting]
+            shelves.append(Shelf(rows, length, _even_share(len(rows), round(tokens / length))))
+        return shelves
+
+    def _plan_epoch(self, epoch: int) -> list[tuple[Shelf, NDArray[np.int64]]]:
+        plan = [
+            (shelf, chosen)
+            for shelf in self._train
+            for chosen in np.array_split(self._order(len(shelf.rows), epoch + 1), shelf.batches)
+        ]
+        return [plan[index] for index in self._order(len(plan), epoch + 1)]
+
+    def _order(self, count: int, draw: int) -> NDArray[np.int64]:
+        return np.random.default_rng([self._seed, draw, count]).permutation(count)
+
+    def _fill(self, shelf: Shelf, rows: list[Row]) -> Batch:
+        shape = shelf.per_batch, shelf.length
+        inputs, targets = np.zeros(shape, np.int32), np.full(shape, UNSCORED, np.int32)
+        starts, lengths = np.zeros(shape, np.int32), np.zeros(shape[0], np.int32)
+        for index, row in enumerate(rows):
+            for example in row:
+                span = slice(lengths[index], lengths[index] + len(example))
+                inputs[index, span], targets[index, span] = example.inputs, example.targets
+                starts[index, span.stop : span.stop + 1] = 1  # Padding is a document of its own.
+                lengths[index] = span.stop
+        documents = starts.cumsum(axis=1, dtype=np.int32) if self._packed else None
+        return Batch(inputs, targets, documents, lengths)
+
+
+def pack(examples: Sequence[Encoded], length: int) -> list[Row]:
+    """Puts each example, in the order given, in the fullest row that has room for it."""
+    rows: list[Row] = []
+    with_room: dict[int, list[Row]] = defaultdict(list)
+    rooms: list[int] = []  # The sorted keys of `with_room` that have a row.
+    for example in examples:
+        if (place := bisect_left(rooms, len(example))) == len(rooms):
+            room, row = length, Row()
+            rows.append(row)
+        else:
+            room = rooms[place]
+            row = with_room[room].pop()
+            if not with_room[room]:
+                del rooms[place]
+        row.append(example)
+        room -= len(example)
+        if not with_room[room]:
+            insort(rooms, room)
+        with_room[room].append(row)
+    return rows
+
+
+def row_lengths(lengths: Sequence[int], shortest: int) -> list[int]:
+    """A few lengths that fit every example, so that one long example does not pad the rest.
+
+    Adds, one at a time, the length that saves the most padding, while that is worth a shape.
+    """
+    needed, counts = np.unique([max(_round_up(n), shortest) for n in lengths], return_counts=True)
+
+    def padded(chosen: list[int]) -> int:
+        return int(np.array(chosen)[np.searchsorted(chosen, needed)] @ counts)
+
+    chosen = [int(needed[-1])]
+    while len(chosen) < MOST_SHAPES:
+        better = min((sorted({*chosen, int(length)}) for length in needed), key=padded)
+        if padded(better) > (1 - _SAVING_WORTH_A_SHAPE) * padded(chosen):
+            break
+        chosen = better
+    return chosen
+
+
+def _round_up(length: int) -> int:
+    return -(-length // LENGTH_STEP) * LENGTH_STEP
+
+
+def _even_share(rows: int, most: int) -> int:
+    """Rows per batch, so that as few as possible are left empty."""
+    batches = -(-rows // max(most, 1))
+    return -(-rows // batches)

@@ -1,0 +1,181 @@
+"""Named LoRA adapters on one network. At most one is attached at a time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_unflatten
+
+from mlxgpt.errors import InputError
+from mlxgpt.model.lora_layers import EMBEDDING, LoRAEmbedding, LoRALinear, LowRank, matrix_shape
+from mlxgpt.model.network import Network
+from mlxgpt.model.projections import Projection, matrix_layers, projections
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Each named projection's [out, in] matrix `W` becomes `W + alpha / rank * B @ A`."""
+
+    rank: int
+    alpha: float
+    factors: dict[str, tuple[mx.array, mx.array]]  # A is [rank, in] and B is [out, rank].
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @property
+    def parameters(self) -> int:
+        return sum(a.size + b.size for a, b in self.factors.values())
+
+
+def new_adapter(targets: Sequence[Projection], rank: int, alpha: float, seed: int = 0) -> Adapter:
+    """B starts at zero, so that training starts from the base model exactly."""
+    factors = {}
+    for target, key in zip(
+        targets, mx.random.split(mx.random.key(seed), len(targets)), strict=True
+    ):
+        bound = target.inputs**-0.5
+        a = mx.random.uniform(-bound, bound, (rank, target.inputs), key=key)
+        factors[target.name] = a, mx.zeros((target.outputs, rank))
+    return Adapter(rank, alpha, factors)
+
+
+@dataclass
+class _Shelf:
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    active: str | None = None
+    in_training: bool = False
+
+
+class Adapters:
+    """A view of a network's adapters; the network itself keeps them.
+
+    Attaching, detaching and merging replace layers, so compiled functions must be traced again.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._shelf: _Shelf = vars(network).setdefault("_adapter_shelf", _Shelf())
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._shelf.adapters)
+
+    @property
+    def active(self) -> str | None:
+        return self._shelf.active
+
+    def get(self, name: str) -> Adapter:
+        if name not in self._shelf.adapters:
+            loaded = ", ".join(self.names) or "none"
+            raise InputError(f"There is no adapter named {name!r}. Loaded: {loaded}.")
+        if name == self.active and self._shelf.in_training:
+            self._shelf.adapters[name] = _read_back(self._network, self._shelf.adapters[name])
+        return self._shelf.adapters[name]
+
+    def add(self, name: str, adapter: Adapter) -> None:
+        self._require_free(name)
+        _require_fit(adapter, projections(self._network))
+        self._shelf.adapters[name] = adapter
+
+    def attach(self, name: str, *, trainable: bool = False, dropout: float = 0.0) -> None:
+        adapter = self.get(name)
+        self.detach()
+        layers = matrix_layers(self._network)
+        adapted = {
+            path: _adapt(layers[path], parts, adapter, dropout)
+            for path, parts in _by_layer(self._network, adapter).items()
+        }
+        if not trainable:
+            for layer in adapted.values():
+                layer.fix()
+        self._put(adapted)
+        self._shelf.active, self._shelf.in_training = name, trainable
+
+    def detach(self) -> None:
+        if self.active is not None:
+            self.get(self.active)  # Keeps what it has learned.
+            self._put({path: layer.base for path, layer in self._adapted().items()})
+            self._shelf.active, self._shelf.in_training = None, False
+
+    def delete(self, name: str) -> None:
+        self.get(name)
+        if name == self.active:
+            self.detach()
+        del self._shelf.adapters[name]
+
+    def rename(self, name: str, new_name: str) -> None:
+        self.get(name)
+        self._require_free(new_name)
+        self._shelf.adapters[new_name] = self._shelf.adapters.pop(name)
+        if name == self.active:
+            self._shelf.active = new_name
+
+    def merge(self, name: str | None = None) -> None:
+        """Fold an adapter (the attached one, if any, by default) into the weights for good.
+
+        The others were trained for the weights as they were, so they are dropped.
+        """
+        if (name := name or self.active) is None:
+            return
+        self.attach(name, trainable=True)  # Keeps the factors in float32.
+        for path in list(self._adapted()):  # One at a time, so that the old matrices are freed.
+            self._put({path: matrix_layers(self._network)[path].merged()})
+        self._shelf.adapters.clear()
+        self._shelf.active, self._shelf.in_training = None, False
+
+    def _require_free(self, name: str) -> None:
+        if name in self._shelf.adapters:
+            raise InputError(f"An adapter named {name!r} is already loaded.")
+
+    def _adapted(self) -> dict[str, LowRank]:
+        layers = matrix_layers(self._network)
+        return {path: layer for path, layer in layers.items() if isinstance(layer, LowRank)}
+
+    def _put(self, layers: dict[str, LowRank] | dict[str, nn.Module]) -> None:
+        self._network.update_modules(tree_unflatten(list(layers.items())))
+
+
+def _require_fit(adapter: Adapter, offered: dict[str, Projection]) -> None:
+    if not adapter.factors:
+        raise InputError("The adapter changes no matrix.")
+    for name, (a, b) in adapter.factors.items():
+        if (target := offered.get(name)) is None:
+            raise InputError(f"The adapter is for another model: this one has no {name}.")
+        needed = (adapter.rank, target.inputs), (target.outputs, adapter.rank)
+        if (a.shape, b.shape) != needed:
+            raise InputError(
+                f"The adapter is for another model: its factors for {name} are {a.shape} and "
+                f"{b.shape}, where {needed[0]} and {needed[1]} are needed."
+            )
+
+
+def _by_layer(network: Network, adapter: Adapter) -> dict[str, list[Projection]]:
+    groups = defaultdict(list)
+    for target in projections(network).values():
+        if target.name in adapter.factors:
+            groups[target.path].append(target)
+    return groups
+
+
+def _adapt(base: nn.Module, parts: list[Projection], adapter: Adapter, dropout: float) -> LowRank:
+    rows, _ = matrix_shape(base)
+    b, spread = mx.zeros((rows, adapter.rank)), mx.zeros((rows, len(parts), 1))
+    for index, part in enumerate(parts):
+        b[part.rows] = adapter.factors[part.name][1]
+        spread[part.rows, index] = adapter.scale
+    a = mx.concatenate([adapter.factors[part.name][0] for part in parts]).astype(mx.float32)
+    mx.eval(a, b, spread)
+    kind = LoRAEmbedding if isinstance(base, EMBEDDING) else LoRALinear
+    return kind(base, a, b, spread, dropout)
+
+
+def _read_back(network: Network, adapter: Adapter) -> Adapter:
+    layers, factors = matrix_layers(network), {}
+    for path, parts in _by_layer(network, adapter).items():
+        for part, a in zip(parts, mx.split(layers[path].lora_a, len(parts)), strict=True):
+            factors[part.name] = a, layers[path].lora_b[part.rows]
+    return replace(adapter, factors=factors)

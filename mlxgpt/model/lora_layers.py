@@ -1,0 +1,98 @@
+"""Layers that add a low-rank update to a frozen matrix, which may be quantized."""
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlxgpt.model.randomness import drop
+
+LINEAR = (nn.Linear, nn.QuantizedLinear)
+EMBEDDING = (nn.Embedding, nn.QuantizedEmbedding)
+
+
+def matrix_shape(layer: nn.Module) -> tuple[int, int]:
+    rows, columns = layer.weight.shape
+    return rows, columns * 32 // layer.bits if "scales" in layer else columns
+
+
+def full_matrix(layer: nn.Module) -> mx.array:
+    weight: mx.array = layer.weight
+    if "scales" not in layer:
+        return weight
+    return mx.dequantize(
+        weight, layer.scales, layer.get("biases"), layer.group_size, layer.bits, layer.mode
+    )
+
+
+class LowRank(nn.Module):
+    """`base` with the matrix `W + B @ A`.
+
+    Projections that share one matrix (q, k and v) keep updates of their own in two products:
+    their A's are stacked, and B is block-diagonal. While it trains, `lora_b` holds only the
+    blocks, and `spread` (rows, blocks, 1) places and scales them.
+    """
+
+    def __init__(
+        self, base: nn.Module, a: mx.array, b: mx.array, spread: mx.array, dropout: float
+    ) -> None:
+        super().__init__()
+        self.base = base
+        self.lora_a = a
+        self.lora_b = b
+        self._spread = spread
+        self.dropout = dropout
+        self.train(base.training)
+
+    def fix(self) -> None:
+        """Work B out once, in the base's precision, for a layer that will not be trained."""
+        dtype = full_matrix(self.base).dtype
+        self.lora_a, self.lora_b = self.factors(dtype)
+        del self["_spread"]
+        mx.eval(self.lora_a, self.lora_b)
+        self.freeze()
+
+    def factors(self, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+        b = self.lora_b
+        if "_spread" in self:
+            b = (b[:, None].astype(dtype) * self._spread.astype(dtype)).flatten(1)
+        return self.lora_a.astype(dtype), b.astype(dtype)
+
+    def merged(self) -> nn.Module:
+        """A plain layer. Quantizing it again would round most of the update away."""
+        weight = full_matrix(self.base)
+        a, b = self.factors(mx.float32)
+        rows, columns = weight.shape
+        if isinstance(self.base, EMBEDDING):
+            layer: nn.Module = nn.Embedding(rows, columns)
+        else:
+            layer = nn.Linear(columns, rows, bias=False)
+        layer.weight = mx.addmm(weight.astype(mx.float32), b, a).astype(weight.dtype)
+        if "bias" in self.base:
+            layer.bias = self.base.bias
+        mx.eval(layer.parameters())
+        return layer
+
+    def _add_update(self, y: mx.array, x: mx.array) -> mx.array:
+        # In two dimensions each gradient is one product, not one per row of the batch and a sum.
+        a, b = self.factors(y.dtype)
+        narrow = drop(x, self.dropout if self.training else 0.0).reshape(-1, x.shape[-1]) @ a.T
+        return mx.addmm(y.reshape(-1, y.shape[-1]), narrow, b.T).reshape(y.shape)
+
+
+class LoRALinear(LowRank):
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._add_update(self.base(x), x)
+
+
+class LoRAEmbedding(LowRank):
+    def __call__(self, ids: mx.array) -> mx.array:
+        y: mx.array = self.base(ids)
+        a, b = self.factors(y.dtype)
+        return y + b[ids] @ a
+
+    def as_linear(self, x: mx.array) -> mx.array:
+        """The tied head, which is the same matrix and so takes the same update."""
+        return self._add_update(self.base.as_linear(x), x)
+
+
+def unadapted(layer: nn.Module) -> nn.Module:
+    return layer.base if isinstance(layer, LowRank) else layer

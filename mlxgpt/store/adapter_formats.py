@@ -1,0 +1,176 @@
+"""The two published spellings of an adapter, mlx-lm's and PEFT's, read and written."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+import mlx.core as mx
+
+from mlxgpt.errors import InputError
+from mlxgpt.model.gpt import GPT
+from mlxgpt.model.lora import Adapter
+from mlxgpt.model.lora_layers import EMBEDDING, full_matrix, unadapted
+from mlxgpt.model.network import Network
+from mlxgpt.model.projections import matrix_layers, projections
+from mlxgpt.store.families import FAMILIES
+from mlxgpt.store.hf_names import published_names
+
+Style = Literal["mlx", "peft"]
+Config = dict[str, Any]
+Tensors = dict[str, mx.array]
+
+WEIGHT_FILES: dict[Style, str] = {
+    "mlx": "adapters.safetensors",
+    "peft": "adapter_model.safetensors",
+}
+
+_PEFT_PREFIX = "base_model.model."
+# PEFT's options that change the maths when they are set.
+_PEFT_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config"),
+    *("rank_pattern", "alpha_pattern", "layer_replication", "target_parameters", "lora_bias"),
+)
+# The other ways to start an adapter also change the base's weights.
+_PEFT_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def style_of(config: Config) -> Style:
+    return "peft" if "peft_type" in config else "mlx"
+
+
+def decode(config: Config, tensors: Tensors, network: Network, folder: Path) -> Adapter:
+    style = style_of(config)
+    rank, alpha = (_peft_scale if style == "peft" else _mlx_scale)(config, folder)
+    unread, factors = dict(tensors), {}
+    tables = _tables(network)
+    for name, module in _module_names(network, style).items():
+        first, second, transposed = _keys(style, module, name in tables)
+        if first in unread and second in unread:
+            a, b = unread.pop(first), unread.pop(second)
+            factors[name] = (a.T, b.T) if transposed else (a, b)
+    if style == "peft":
+        _drop_copies_of_the_base(unread, network)
+        if network.architecture.tied:
+            _join_tied_head(factors, folder)
+    if unread:
+        raise InputError(
+            f"{folder} is for another model, or is not plain LoRA: nothing here takes its "
+            f"{min(unread)!s:.200}."
+        )
+    return Adapter(rank, alpha, factors)
+
+
+def encode(adapter: Adapter, network: Network, style: Style, base: str) -> tuple[Config, Tensors]:
+    modules, factors = _module_names(network, style), dict(adapter.factors)
+    if style == "peft" and network.architecture.tied and "embedding" in factors:
+        factors["output"] = factors["embedding"]  # PEFT adapts a tied head only if told to.
+    tensors, tables = {}, _tables(network)
+    for name, (a, b) in factors.items():
+        first, second, transposed = _keys(style, modules[name], name in tables)
+        tensors[first], tensors[second] = (a.T, b.T) if transposed else (a, b)
+    targets = [modules[name] for name in factors]
+    if style == "mlx":
+        return {
+            "model": base,
+            "fine_tune_type": "lora",
+            "num_layers": network.architecture.layers,
+            "lora_parameters": {
+                "rank": adapter.rank,
+                "scale": adapter.scale,
+                "dropout": 0.0,
+                "keys": targets,
+            },
+        }, tensors
+    return {
+        "base_model_name_or_path": base,
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "target_modules": targets,
+        "fan_in_fan_out": FAMILIES[network.architecture.family].transposed,
+        "inference_mode": True,
+    }, tensors
+
+
+def _module_names(network: Network, style: Style) -> dict[str, str]:
+    """Each of our projections, and what the other library calls it."""
+    family = network.architecture.family
+    if not isinstance(network, GPT):
+        if style == "peft":
+            raise InputError(f"PEFT's names for a {family} model are not known; use mlx-lm's form.")
+        return {name: name.removeprefix("model.") for name in projections(network)}
+    if family not in FAMILIES:
+        raise InputError(f"Neither mlx-lm nor PEFT knows {family} models, nor adapters for them.")
+    published = published_names(network.architecture)
+    names = {name: published[name] for name in projections(network)}
+    if style == "peft":
+        return names | {"output": "lm_head"}
+    return {ours: theirs.replace("transformer.", "model.", 1) for ours, theirs in names.items()}
+
+
+def _tables(network: Network) -> set[str]:
+    layers = matrix_layers(network)
+    return {path for path, layer in layers.items() if isinstance(unadapted(layer), EMBEDDING)}
+
+
+def _keys(style: Style, module: str, is_table: bool) -> tuple[str, str, bool]:
+    """Where our A and B are stored, and whether transposed. A table's pair is the other way up."""
+    if style == "mlx":
+        a, b = f"{module}.lora_a", f"{module}.lora_b"
+        return (b, a, False) if is_table else (a, b, True)
+    stem = _PEFT_PREFIX + module
+    if is_table:
+        return f"{stem}.lora_embedding_B", f"{stem}.lora_embedding_A", True
+    return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight", False
+
+
+def _mlx_scale(config: Config, folder: Path) -> tuple[int, float]:
+    if (kind := config.get("fine_tune_type", "lora")) != "lora":
+        raise InputError(f"{folder} is a {kind!s:.40} fine-tune, not LoRA. Fuse it with mlx-lm.")
+    options = config.get("lora_parameters")
+    options = options if isinstance(options, dict) else {}
+    rank, scale = _checked(options.get("rank"), options.get("scale"), folder)
+    return rank, scale * rank
+
+
+def _peft_scale(config: Config, folder: Path) -> tuple[int, float]:
+    faults = [key for key in _PEFT_VARIANTS if config.get(key)]
+    faults += ["peft_type"] * (config["peft_type"] != "LORA")
+    faults += ["init_lora_weights"] * (
+        config.get("init_lora_weights", True) not in _PEFT_PLAIN_STARTS
+    )
+    if faults:
+        raise InputError(
+            f"{folder} is not plain LoRA: {faults[0]} = {config[faults[0]]!r:.60} is not "
+            "implemented. Merge it with PEFT, and open the merged model."
+        )
+    rank, alpha = _checked(config.get("r"), config.get("lora_alpha"), folder)
+    return rank, alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
+
+
+def _checked(rank: Any, scale: Any, folder: Path) -> tuple[int, float]:
+    if type(rank) is not int or rank < 1 or type(scale) not in (int, float) or not 0 < scale < 1e9:
+        raise InputError(f"{folder}: adapter_config.json gives no usable rank and scale.")
+    return rank, float(scale)
+
+
+def _drop_copies_of_the_base(unread: Tensors, network: Network) -> None:
+    """PEFT saves an adapted embedding's own matrix too, which is harmless if it is the base's."""
+    layers = matrix_layers(network)
+    for name, module in _module_names(network, "peft").items():
+        key = f"{_PEFT_PREFIX}{module}.base_layer.weight"
+        if key in unread and name in ("embedding", "output"):
+            layer = layers.get(name, layers["embedding"])
+            ours = full_matrix(unadapted(layer))
+            if unread[key].shape == ours.shape and mx.allclose(unread[key], ours, 0.01, 0.01):
+                del unread[key]
+
+
+def _join_tied_head(factors: dict[str, tuple[mx.array, mx.array]], folder: Path) -> None:
+    head, table = factors.pop("output", None), factors.get("embedding")
+    if (head or table) and not (head and table and all(map(mx.array_equal, head, table))):
+        raise InputError(
+            f"{folder} adapts the embedding and the head differently, but in this model they are "
+            "one matrix. Merge it with PEFT into an untied model, and open that."
+        )
