@@ -11,8 +11,8 @@ StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
-class Sampling(BaseModel):
-    """Penalties and biases act first, then temperature, top-k, top-p and min-p, in that order."""
+class SamplingFlags(BaseModel):
+    """The options that a command line can give."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -32,14 +32,24 @@ class Sampling(BaseModel):
     """Subtracted from the logit of each token that is in the answer so far."""
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     """Subtracted from a token's logit once for each time it is in the answer so far."""
-    logit_bias: dict[Annotated[int, Field(ge=0)], Bias] = {}
-    """Added to the logits of these token ids."""
     stop: tuple[StopString, ...] = Field((), max_length=64)
     """End before this text. May be given several times."""
     seed: int | None = None
     """The same seed gives the same text."""
     lookup: bool = True
     """Go faster by checking several tokens at once where the answer repeats earlier text."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_several(cls, stop: object) -> object:
+        return (stop,) if isinstance(stop, str) else stop
+
+
+class Sampling(SamplingFlags):
+    """Penalties and biases act first, then temperature, top-k, top-p and min-p, in that order."""
+
+    logit_bias: dict[Annotated[int, Field(ge=0)], Bias] = Field(default_factory=dict)
+    """Added to the logits of these token ids."""
 
     @classmethod
     def of(cls, **options: Any) -> Self:
@@ -57,8 +67,3 @@ class Sampling(BaseModel):
     @property
     def penalizes(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_several(cls, stop: object) -> object:
-        return (stop,) if isinstance(stop, str) else stop

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from mlxgpt.cli.generate import answer
-from mlxgpt.cli.model_options import ModelOptions, SamplingFlags, Switch, read_prompt
+from mlxgpt.cli.model_options import ModelOptions, SamplingOptions, Switch, read_prompt
 from mlxgpt.cli.output import stderr
 from mlxgpt.errors import InputError
 from mlxgpt.notices import notice
-from mlxgpt.sampling import Sampling
 from mlxgpt.terminal import one_line
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ def chat(
     raw: Switch = False,
     draft: str | None = None,
     json: Switch = False,
-    sampling: SamplingFlags = None,
+    sampling: SamplingOptions = None,
     opening: ModelOptions | None = None,
 ) -> None:
     """Talk to a model. Each line of input is one message.
@@ -50,7 +49,7 @@ def chat(
     if not (raw or system or opened.is_chat):
         notice(f"{one_line(opened.name)} was not trained to chat, so it continues what you type.")
         raw = True
-    conversation = opened.chat(system, raw=raw, **dict(sampling or Sampling()))
+    conversation = opened.chat(system, raw=raw, **dict(sampling or {}))
     if sys.stdin.isatty():
         stderr.print(Text(f"{one_line(opened.name)}. {HELP}", "dim"))
     for line in _lines():

@@ -2,14 +2,12 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
 from rich.text import Text
 
-from mlxgpt.cli.model_options import ModelOptions, SamplingFlags, Switch, read_prompt
+from mlxgpt.cli.model_options import ModelOptions, SamplingOptions, Switch, read_prompt
 from mlxgpt.cli.output import print_json, stdout
-from mlxgpt.sampling import Sampling
 from mlxgpt.terminal import printable
 
 if TYPE_CHECKING:
@@ -18,13 +16,13 @@ if TYPE_CHECKING:
 
 def generate(
     model: str,
-    prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    prompt: str | None = None,
     *,
     system: str | None = None,
     raw: Switch = False,
     draft: str | None = None,
     json: Switch = False,
-    sampling: SamplingFlags = None,
+    sampling: SamplingOptions = None,
     opening: ModelOptions | None = None,
 ) -> None:
     """Continue a prompt, or answer it.
@@ -49,7 +47,7 @@ def generate(
     raw = raw or not (system or opened.is_chat)
     if raw and stdout.is_terminal and not json:
         stdout.print(Text(printable(text), "dim"), end="", soft_wrap=True)
-    answer(opened.chat(system, raw=raw, **dict(sampling or Sampling())), text, json)
+    answer(opened.chat(system, raw=raw, **dict(sampling or {})), text, json)
 
 
 def answer(conversation: "Chat", text: str, json: bool) -> None:

@@ -1,9 +1,8 @@
 """`mlxgpt inspect`."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
 from rich.table import Table
 
 from mlxgpt.cli.model_options import ModelOptions, Switch, read_prompt
@@ -18,7 +17,7 @@ Report = dict[str, Any]
 
 def inspect(
     model: str,
-    prompt: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    prompt: str | None = None,
     *,
     top: int = 5,
     layers: Switch = False,

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from mlxgpt.errors import InputError
 from mlxgpt.limits import MAX_PROMPT_BYTES
-from mlxgpt.sampling import Sampling
+from mlxgpt.sampling import SamplingFlags
 
 if TYPE_CHECKING:
     from mlxgpt.infer.model import Model
@@ -40,7 +40,7 @@ class ModelOptions:
         )
 
 
-SamplingFlags = Annotated[Sampling | None, Parameter(name="*", group="Sampling")]
+SamplingOptions = Annotated[SamplingFlags | None, Parameter(name="*", group="Sampling")]
 Switch = Annotated[bool, Parameter(negative=())]
 
 
