@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+Row = tuple[str, dict[str, Any]]  # Where it was found, and its columns.
 Message = dict[str, Any]  # OpenAI's form, with string content.
 
 

@@ -14,14 +14,15 @@ from mlxgpt.data.discovery import (
     fingerprint,
     split_paths,
 )
-from mlxgpt.data.example import Conversation, Example, RowError, Text
+from mlxgpt.data.example import Conversation, Example, Row, RowError, Text
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.pieces import PIECE_CHARACTERS, in_pieces
 from mlxgpt.data.readers.docx_text import read_docx_text
-from mlxgpt.data.readers.json_rows import Row, read_json_rows
+from mlxgpt.data.readers.json_rows import is_json_row, read_json_rows
 from mlxgpt.data.readers.parquet_rows import read_parquet_rows
 from mlxgpt.data.readers.pdf_text import read_pdf_text
-from mlxgpt.data.readers.table_rows import has_table_header, read_table_rows
+from mlxgpt.data.readers.table_layout import is_table_header
+from mlxgpt.data.readers.table_rows import read_table_rows
 from mlxgpt.data.shapes import explain_columns, find_shape, to_example
 from mlxgpt.data.source import Source
 from mlxgpt.data_settings import DataSettings
@@ -86,13 +87,18 @@ def _read_source(source: Source, options: DataSettings, omissions: Omissions) ->
 
 
 def _read_text(source: Source, options: DataSettings, omissions: Omissions) -> Iterator[Example]:
+    """Plain text, unless its first line shows it to be rows that were saved as .txt."""
     with source.open_text(options.encoding) as stream:
         first_line = stream.readline(PIECE_CHARACTERS)
-        if "\t" not in first_line or not has_table_header(first_line, options):
+        if is_json_row(first_line, options):
+            rows = read_json_rows(source, options)
+        elif is_table_header(first_line, options):
+            rows = read_table_rows(source, options, omissions)
+        else:
             rest = iter(partial(stream.read, PIECE_CHARACTERS), "")
             yield from in_pieces(chain([first_line], rest), source.name)
             return
-    yield from _read_rows(read_table_rows(source, options, omissions), source, options, omissions)
+    yield from _read_rows(rows, source, options, omissions)
 
 
 def _read_rows(

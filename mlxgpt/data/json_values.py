@@ -1,11 +1,14 @@
 """Parses single JSON values within limits, keeping the spelling of numbers."""
 
+import ast
 import json
+from contextlib import suppress
 from typing import Any, Self
 
 from mlxgpt.data.example import RowError
 from mlxgpt.limits import MAX_DATA_JSON_DEPTH
 
+_PYTHON_LITERAL_CHARACTERS = 1 << 18  # Python's parser needs hundreds of bytes for each.
 _TOO_DEEP = f"nested more than {MAX_DATA_JSON_DEPTH} levels deep, which is the limit"
 
 
@@ -47,6 +50,9 @@ def parse_cell(value: object, what: str) -> Any:
     try:
         parsed, end = parse_value(text, 0)
     except json.JSONDecodeError as error:
+        if text.startswith(("[{'", "{'", "[['")) and len(text) < _PYTHON_LITERAL_CHARACTERS:
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return ast.literal_eval(text)  # How pandas writes a list into a cell.
         raise RowError(f"{what} is not valid JSON ({error.msg})") from None
     if end < len(text):
         raise RowError(f"{what} is not valid JSON (more follows its end)")

@@ -73,7 +73,7 @@ def _read_turn(item: Any, what: str) -> Message:
         if type(content) is str:  # Nearly every turn, so it skips the search below.
             return turn(item["role"], content, f"the content of {what}")
 
-    fields = {key.lower(): value for key, value in item.items() if value is not None}
+    fields = {str(key).lower(): value for key, value in item.items() if value is not None}
     role = _read_role(next((fields[key] for key in _ROLE_KEYS if key in fields), None), what)
     content = next((fields[key] for key in _CONTENT_KEYS if key in fields), None)
     calls = fields.get("tool_calls") or fields.get("function_call")

@@ -38,13 +38,17 @@ class Shape:
     history: str | None = None
     tools: str | None = None
 
+    @property
+    def columns(self) -> list[str]:
+        return [column for column in vars(self).values() if column is not None]
+
     def unused(self, columns: tuple[str, ...]) -> list[str]:
-        used = set(vars(self).values())
+        used = self.columns
         return [column for column in columns if column and column not in used]
 
 
 def plain_name(column: str) -> str:
-    return re.sub(r"[\W_]+", "", column.casefold())
+    return re.sub(r"[\s_\-.:?*#]+", "", column.casefold())
 
 
 def named_columns(options: DataSettings) -> list[str]:
@@ -57,7 +61,7 @@ def find_shape(columns: tuple[str, ...], options: DataSettings) -> Shape | None:
     by_name = {plain_name(column): column for column in reversed(columns)}
 
     def named(name: str | None) -> str | None:
-        return name if name is None or name in columns else by_name.get(plain_name(name) or name)
+        return name if name is None or name in columns else by_name.get(plain_name(name))
 
     taken = {named(name) for name in named_columns(options)}
     if None in taken:

@@ -1,6 +1,7 @@
 """One file to read, on disk or in an archive."""
 
 import io
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ class Source:
 
     @property
     def suffix(self) -> str:
-        return PurePath(self.name).suffix.lower()
+        # Notepad and TextEdit turn "data.json" into "data.json.txt".
+        name = re.sub(r"(\.(?:csv|tsv|jsonl?))\.txt$", r"\1", self.name.lower())
+        return PurePath(name).suffix
 
     def at(self, line: int) -> str:
         return f"{self.name}, line {line}"

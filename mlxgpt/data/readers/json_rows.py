@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from mlxgpt.data.example import RowError
+from mlxgpt.data.example import Row, RowError
 from mlxgpt.data.json_values import parse_value
 from mlxgpt.data.messages import is_turn
 from mlxgpt.data.shapes import find_shape
@@ -13,8 +13,6 @@ from mlxgpt.data.source import Source
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError
 from mlxgpt.limits import MAX_DATA_ROW_CHARACTERS
-
-Row = tuple[str, dict[str, Any]]  # Where it was found, and its columns.
 
 _BLOCK = 1 << 16
 _LOOKAHEAD = 16  # Longer than any token that the end of a block could cut in two.
@@ -32,6 +30,15 @@ def read_json_rows(source: Source, options: DataSettings) -> Iterator[Row]:
                 yield from _array_rows(scanner, source, place)
             else:
                 yield from _unwrap(place, scanner.value(), options)
+
+
+def is_json_row(line: str, options: DataSettings) -> bool:
+    """Whether a text file that starts so is JSONL."""
+    try:
+        value, _ = parse_value(line, 0)
+    except ValueError:
+        return False
+    return isinstance(value, dict) and find_shape(tuple(value), options) is not None
 
 
 def _array_rows(scanner: "_Scanner", source: Source, start: str) -> Iterator[Row]:
@@ -150,6 +157,10 @@ class _Scanner:
         rest = self._text[error.pos : error.pos + 30].partition("\n")[0]
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
         cause = f"{cause[0].lower()}{cause[1:]} at {rest!r}" if rest else "it is cut off"
+        if rest.startswith("'"):
+            cause += "; JSON takes double quotes"
+        elif self._text[self._position : error.pos + 1].rstrip("]} \n").endswith(",") and rest:
+            cause += "; is there a comma too many?"
         if lines_on and not _OPENS_ON_ITS_OWN_LINE.match(self._text, self._position):
             lines_on, cause = 0, "a closing bracket or quote is missing"
         return InputError(f"{self._source.at(self.line + lines_on)}: not valid JSON: {cause}")

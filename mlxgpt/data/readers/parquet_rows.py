@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlxgpt.data.archives import require_modest_expansion
+from mlxgpt.data.example import Row
 from mlxgpt.data.omissions import Omissions
-from mlxgpt.data.readers.json_rows import Row
 from mlxgpt.data.shapes import explain_columns, find_shape
 from mlxgpt.data.source import Source
 from mlxgpt.data_settings import DataSettings
@@ -35,14 +35,12 @@ def _rows(file: Any, source: Source, options: DataSettings, omissions: Omissions
     shape = find_shape(columns, options)
     if shape is None:
         raise InputError(f"{source.name}: {explain_columns(columns, options)}")
-    unused = shape.unused(columns)
-    omissions.add_columns(unused, source.name)
+    omissions.add_columns(shape.unused(columns), source.name)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
     require_modest_expansion(source, sum(group.total_byte_size for group in groups))
 
-    used = [column for column in columns if column not in unused]
     number = expanded = 0
-    for batch in file.iter_batches(_BATCH_ROWS, columns=used, use_threads=False):
+    for batch in file.iter_batches(_BATCH_ROWS, columns=shape.columns, use_threads=False):
         expanded += batch.nbytes  # A dictionary can repeat a value far beyond the declared size.
         require_modest_expansion(source, expanded)
         for row in batch.to_pylist():

@@ -1,0 +1,122 @@
+"""Finds a table's separator and header from its first lines, by looking for known column names."""
+
+import csv
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from mlxgpt.data.shapes import Shape, explain_columns, find_shape, named_columns, plain_name
+from mlxgpt.data.source import Source
+from mlxgpt.data_settings import DataSettings
+from mlxgpt.errors import InputError
+
+CODE_FENCE = re.compile(r"```\w*\s*")
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\s]|\t)"?[,;\t]*\n?', re.I)  # A hint to Excel.
+_HEADER_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    columns: tuple[str, ...]
+    shape: Shape
+    lines_before_data: int
+
+
+def find_layout(head: list[str], source: Source, options: DataSettings) -> Layout:
+    hint = _SEPARATOR_LINE.fullmatch(head[0])
+    usual = _SEPARATORS if source.suffix == ".csv" else "\t" + _SEPARATORS
+    separators = hint[1] if hint else usual
+    named = named_columns(options)
+    numbered = bool(named) and all(re.fullmatch("[0-9]{1,6}", name) for name in named)
+    if not numbered and (layout := _find_header(head, separators, options)):
+        _require_distinct_names(layout, source)
+        return layout
+
+    first = next((index for index, line in enumerate(head) if not is_decoration(line)), 0)
+    place = source.at(first + 1)
+    separator = _likeliest_separator(head[first:], separators)
+    cells = _split(head[first], separator)
+    if not numbered:
+        raise InputError(
+            f"{place}: {explain_columns(cells, options)}. "
+            "If the file has no header, number the columns, as in --prompt-column 1"
+        )
+    width = len(_first_rows(head[first:], separator, 1)[0])
+    columns = tuple(map(str, range(1, width + 1)))
+    shape = find_shape(columns, options)
+    if shape is None:
+        raise InputError(f"{place}: {explain_columns(columns, options)}")
+    is_header = find_shape(cells, DataSettings()) is not None
+    return Layout(separator if width > 1 else _NO_SEPARATOR, columns, shape, first + is_header)
+
+
+def is_table_header(line: str, options: DataSettings) -> bool:
+    """Whether a text file that starts so is a table, as Excel's "Unicode Text" is."""
+    layout = _as_header(line, 1, _SEPARATORS, options)
+    return layout is not None and bool(layout.shape.prompt or named_columns(options))
+
+
+def is_decoration(line: str) -> bool:
+    return not line.strip(f'{_SEPARATORS}" \n') or bool(
+        _SEPARATOR_LINE.fullmatch(line) or CODE_FENCE.fullmatch(line)
+    )
+
+
+def _find_header(head: list[str], separators: str, options: DataSettings) -> Layout | None:
+    lines = [(number, line) for number, line in enumerate(head, 1) if not is_decoration(line)]
+    layouts = [_as_header(line, number, separators, options) for number, line in lines]
+    for index, layout in enumerate(layouts):
+        if layout is None:
+            continue
+        if layout.shape.prompt or named_columns(options):
+            return layout
+        # One known word is weak evidence. It could be a title, such as "Conversations"...
+        below = layouts[index + 1] if index + 1 < len(layouts) else None
+        if below and below.shape.prompt and len(layout.columns) == 1:
+            return below
+        # ...or a value in a table whose real header is unknown, so only titles may be above it.
+        above = (_split(line, separator) for _, line in lines[:index] for separator in separators)
+        if all(sum(map(bool, cells)) <= 1 for cells in above):
+            return layout
+    return None
+
+
+def _as_header(line: str, number: int, separators: str, options: DataSettings) -> Layout | None:
+    # A lone column has no separator: spreadsheets leave the other kinds of separator unquoted.
+    for separator in [each for each in separators if each in line] or [_NO_SEPARATOR]:
+        cells = _split(line, separator)
+        width = max((index for index, cell in enumerate(cells, 1) if cell), default=0)
+        if shape := find_shape(cells[:width], options):
+            return Layout(separator, cells[:width], shape, number)
+    return None
+
+
+def _require_distinct_names(layout: Layout, source: Source) -> None:
+    names = [plain_name(column) for column in layout.columns]
+    for column in layout.shape.columns:
+        if names.count(plain_name(column)) > 1:
+            place = source.at(layout.lines_before_data)
+            raise InputError(f"{place}: two columns are named {column!r}; rename one")
+
+
+def _likeliest_separator(lines: list[str], separators: str) -> str:
+    """The one that gives the most rows the same number of cells, above one."""
+
+    def agreement(separator: str) -> int:
+        widths = [len(row) for row in _first_rows(lines, separator, len(lines))]
+        return widths.count(widths[0]) if widths[0] > 1 else 0
+
+    return max(separators, key=agreement)
+
+
+def _first_rows(lines: list[str], separator: str, count: int) -> list[list[str]]:
+    starts = (line[:_HEADER_CHARACTERS] for line in lines)
+    return list(islice(csv.reader(starts, delimiter=separator, skipinitialspace=True), count))
+
+
+def _split(line: str, separator: str) -> tuple[str, ...]:
+    return tuple(cell.strip() for cell in _first_rows([line], separator, 1)[0])

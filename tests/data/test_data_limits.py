@@ -1,0 +1,72 @@
+"""Input past a limit is refused in little memory and processor time."""
+
+import io
+import struct
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from support.data import as_parquet, as_zip, write
+
+from mlxgpt.limits import MAX_DATA_ROW_CHARACTERS
+
+# macOS ignores limits on memory, so the peak is measured in place of being capped.
+CAPPED = """
+import re, resource, sys
+from mlxgpt.data.examples import read_examples
+from mlxgpt.errors import InputError
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+try:
+    sum(1 for _ in read_examples(sys.argv[1:]))
+except InputError as error:
+    print(error)
+if sys.platform == "darwin":
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+else:  # Linux's ru_maxrss starts from the parent's.
+    print(1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+"""
+TOO_LONG = MAX_DATA_ROW_CHARACTERS + 100
+
+
+def bomb(name, megabytes=80):
+    data = io.BytesIO()
+    with (
+        zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive,
+        archive.open(name, "w") as file,
+    ):
+        for _ in range(megabytes):
+            file.write(b"a" * 10**6)
+    return data.getvalue()
+
+
+def understated(name):
+    """A bomb whose directory declares a small size."""
+    data = bytearray(bomb(name, 400))
+    struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, 1000)
+    return bytes(data)
+
+
+CASES = {
+    "bomb.zip": (lambda: bomb("a.txt"), "expands to more than"),
+    "bomb.docx": (lambda: bomb("word/document.xml"), "expands to more than"),
+    "nested.zip": (lambda: as_zip({"a.docx": bomb("word/document.xml")}), "expands to more than"),
+    "understated.zip": (lambda: understated("a.txt"), "damaged"),
+    "understated-pdf.zip": (lambda: understated("a.pdf"), "damaged"),
+    "repeats.parquet": (lambda: as_parquet([{"text": "a" * 10**5}] * 1000), "expands to more than"),
+    "deep.json": (lambda: "[" * 10**6, "nested more than"),
+    "line.jsonl": (lambda: '{"text": "' + "a" * TOO_LONG + '"}', "longer than"),
+    "line.csv": (lambda: "text\n" + "a" * TOO_LONG, "line 2: a row is longer than"),
+    "quote.csv": (lambda: 'text\n"' + ("a" * 99 + "\n") * (TOO_LONG // 100), "quote left open"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_refusal_is_cheap(tmp_path, name):
+    make, cause = CASES[name]
+    path = write(tmp_path / name, make())
+    done = subprocess.run([sys.executable, "-c", CAPPED, path], capture_output=True, text=True)
+    path.unlink()
+    assert done.returncode == 0, done.stderr
+    assert cause in done.stdout
+    assert int(done.stdout.split()[-1]) < 350 * 10**6

@@ -1,0 +1,92 @@
+"""Sample data, and builders of files in each format."""
+
+import csv
+import io
+import json
+import zipfile
+from pathlib import Path
+
+from mlxgpt.data.examples import Text, read_examples
+from mlxgpt.data_settings import DataSettings
+
+SAMPLES = Path(__file__).parent.parent / "data" / "samples"
+_LINES = (SAMPLES / "conversations" / "messages.jsonl").read_text(encoding="utf-8").splitlines()
+CONVERSATIONS = [json.loads(line)["messages"] for line in _LINES]
+PAIRS = [(user["content"], assistant["content"]) for user, assistant in CONVERSATIONS]
+
+
+def chat(prompt, answer):
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def read(*paths, **options):
+    """Each conversation's messages, and each document's whole text."""
+    results = []
+    for example in read_examples(paths, DataSettings(**options)):
+        if not isinstance(example, Text):
+            results.append(example.messages)
+        elif example.continues:
+            results[-1] += example.text
+        else:
+            results.append(example.text)
+    return results
+
+
+def as_csv(rows, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    return text.getvalue()
+
+
+def as_jsonl(rows, **style):
+    return "".join(json.dumps(row, **{"ensure_ascii": False, **style}) + "\n" for row in rows)
+
+
+def as_zip(members, method=zipfile.ZIP_DEFLATED):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", method) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+def as_docx(body):
+    return as_zip({"word/document.xml": f'<w:document xmlns:w="w">{body}</w:document>'})
+
+
+def as_parquet(rows):
+    import pyarrow.parquet
+
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data)
+    return data.getvalue()
+
+
+def as_pdf(pages):
+    """A PDF with one page for each list of lines."""
+    kids = " ".join(f"{4 + 2 * page} 0 R" for page in range(len(pages)))
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>",
+        "<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>",
+    ]
+    for lines in pages:
+        drawing = "BT /F 10 Tf 12 TL 40 780 Td " + "".join(f"({line})' " for line in lines) + "ET"
+        objects += [
+            "<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]/Resources<</Font<</F 3 0 R>>>>"
+            f"/Contents {len(objects) + 2} 0 R>>",
+            f"<</Length {len(drawing)}>>\nstream\n{drawing}\nendstream",
+        ]
+    pdf, offsets = "%PDF-1.4\n", ""
+    for number, content in enumerate(objects, 1):
+        offsets += f"{len(pdf):010} 00000 n \n"
+        pdf += f"{number} 0 obj\n{content}\nendobj\n"
+    size = len(objects) + 1
+    table = f"xref\n0 {size}\n0000000000 65535 f \n{offsets}trailer<</Size {size}/Root 1 0 R>>"
+    return f"{pdf}{table}\nstartxref\n{len(pdf)}\n%%EOF\n".encode("cp1252")
