@@ -8,6 +8,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map
 from support.finetune import random_adapter
 from support.store import (
+    CONFIGS,
     IDS,
     assert_close,
     edit_json,
@@ -34,7 +35,8 @@ def base(tmp_path_factory):
     def folder(family):
         if not (root / family).exists():
             save_model(family, root / family)
-            if family == "gpt2":  # As published, and as mlx-lm needs it.
+            edit_json(root / family / "config.json", **CONFIGS[family])  # As mlx-lm reads it.
+            if family == "gpt2":
                 edit_json(root / family / "config.json", n_ctx=256)
                 edit_tensors(
                     root / family,

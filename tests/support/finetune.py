@@ -1,13 +1,16 @@
 """Tiny networks, adapters that change something, and examples to tune on."""
 
 import csv
+import json
 from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 from mlxgpt import machine
 from mlxgpt.architecture import Architecture, Rope
+from mlxgpt.bench.models import write_tokenizer
 from mlxgpt.data.packing import Encoded
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.lora import new_adapter
@@ -35,6 +38,32 @@ FACTS = {
     "bee?": "buzz",
     "pig?": "oink",
 }
+
+_FOREIGN = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+FOREIGN = {
+    "mamba": _FOREIGN
+    | {"state_size": 4, "conv_kernel": 3, "use_bias": False, "use_conv_bias": True}
+    | {"time_step_rank": 4, "tie_word_embeddings": False},
+    # Its logits are capped after the head.
+    "gemma2": _FOREIGN
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "rms_norm_eps": 1e-6}
+    | {"final_logit_softcapping": 9.0, "query_pre_attn_scalar": 16},
+}
+
+
+def write_foreign_model(folder, kind):
+    """Returns mlx-lm's own model."""
+    import importlib
+
+    module = importlib.import_module(f"mlx_lm.models.{kind}")
+    config = FOREIGN[kind] | {"model_type": kind}
+    mx.random.seed(0)
+    model = module.Model(module.ModelArgs.from_dict(config))
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 2}))
+    mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    write_tokenizer(folder, 320)
+    return model
 
 
 def tiny_network(**changes):

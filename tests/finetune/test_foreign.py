@@ -1,0 +1,101 @@
+"""Two families that only mlx-lm implements, one of them recurrent."""
+
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+from support.finetune import (
+    FOREIGN,
+    assert_close,
+    logits_of,
+    random_adapter,
+    random_examples,
+    write_foreign_model,
+)
+
+import mlxgpt
+from mlxgpt.data.packing import ExampleBatches
+from mlxgpt.errors import InputError
+from mlxgpt.model.lora import Adapters
+from mlxgpt.model.network import TrainingMode
+from mlxgpt.store.adapters import save_adapter
+from mlxgpt.store.open import open_model
+
+IDS = [5, 9, 200, 31, 7, 7, 120]
+
+
+@pytest.fixture(params=FOREIGN)
+def pair(request, tmp_path):
+    """Our bundle, and mlx-lm's model with the same weights."""
+    theirs = write_foreign_model(tmp_path / "model", request.param)
+    return open_model(tmp_path / "model", dtype="float32"), theirs
+
+
+def attach(network, targets=(), **options):
+    Adapters(network).add("one", random_adapter(network.freeze(), targets))
+    Adapters(network).attach("one", **options)
+
+
+def test_logits_are_mlx_lms_also_when_the_head_sees_a_few_positions(pair):
+    network, expected = pair[0].network, pair[1](mx.array([IDS]))[0]
+    assert_close(logits_of(network, IDS), expected)
+    assert_close(network.head(network(mx.array([IDS]))[0, 2:4]), expected[2:4])
+
+
+def test_cached_generation_is_greedy_decoding(pair, tmp_path):
+    model = mlxgpt.load(tmp_path / "model", dtype="float32")
+    ids = model.tokenizer.encode("a cat")
+    produced = model.complete("a cat", raw=True, max_tokens=6, temperature=0).token_ids
+    logits = np.array(pair[1](mx.array([ids + produced]))[0, len(ids) - 1 : -1])
+    assert len(produced) == 6
+    assert_close(logits[np.arange(6), produced], logits.max(-1))
+
+
+def test_examples_in_a_batch_never_see_each_other(pair):
+    network, theirs = pair[0].network, pair[1]
+    examples = random_examples([9, 20, 3])
+    batch = ExampleBatches(examples, [], batch_tokens=96, row_tokens=None, seed=0).train(0)
+    logits = network.head(network(mx.array(batch.inputs)))
+    for example in examples:
+        row = list(batch.lengths).index(len(example))
+        assert_close(logits[row, : len(example)], theirs(mx.array(example.inputs)[None])[0])
+    assert not network.packs
+    with pytest.raises(InputError, match="packed"):
+        network(mx.array(batch.inputs), documents=mx.array(batch.inputs))
+
+
+def test_mlx_lm_loads_an_adapter_made_here(pair, tmp_path):
+    from mlx_lm.utils import load_adapters
+
+    bundle, theirs = pair
+    base = logits_of(bundle.network, IDS)
+    attach(bundle.network, ("*",))
+    ours = logits_of(bundle.network, IDS)
+    save_adapter(bundle, tmp_path / "adapter", "mlx")
+    assert np.abs(ours - base).max() > 0.1
+    assert_close(load_adapters(theirs, str(tmp_path / "adapter"))(mx.array([IDS]))[0], ours)
+    assert_close(logits_of(open_model(tmp_path / "adapter", dtype="float32").network, IDS), ours)
+
+
+def test_checkpointing_keeps_the_gradients(pair):
+    network = pair[0].network
+    attach(network, trainable=True)
+    network.train()
+
+    def gradient():
+        loss = nn.value_and_grad(network, lambda: network.head(network(mx.array([IDS]))).var())
+        return np.concatenate([np.ravel(g) for _, g in tree_flatten(loss()[1])])
+
+    plain = gradient()
+    network.training_mode = TrainingMode(checkpointing=True)
+    assert_close(gradient() / np.abs(plain).max(), plain / np.abs(plain).max())
+
+
+def test_without_mlx_lm_the_message_names_the_extra(tmp_path, monkeypatch):
+    write_foreign_model(tmp_path, "mamba")
+    monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
+    with pytest.raises(InputError, match=r"mamba.*mlxgpt\[mlx-lm\]"):
+        open_model(tmp_path)
