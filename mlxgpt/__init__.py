@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlxgpt.errors import InputError as InputError
     from mlxgpt.errors import MlxgptError as MlxgptError
+    from mlxgpt.exporters.export import export as export
     from mlxgpt.infer.model import Model as Model
     from mlxgpt.infer.model import load as load
 
@@ -18,6 +19,7 @@ _MODULES = {
     "MlxgptError": "errors",
     "Model": "infer.model",
     "load": "infer.model",
+    "export": "exporters.export",
 }
 
 if sys.platform == "linux":

@@ -9,8 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_map
 
 from mlxgpt.architecture import Architecture, Rope
-from mlxgpt.exporters.folder import for_mlx_lm, packing_config, write_weights
-from mlxgpt.exporters.hf_config import publishable
+from mlxgpt.exporters.folder import write_mlx_weights
 from mlxgpt.files import write_json
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.quantize import quantize
@@ -58,7 +57,7 @@ _TEMPLATE = (
 
 def write_random_model(folder: Path, shape: str | Architecture, bits: int | None = None) -> Path:
     """A bfloat16 or packed model folder. One shape always gets the same weights."""
-    architecture, config = publishable(SHAPES[shape] if isinstance(shape, str) else shape, None)
+    architecture = SHAPES[shape] if isinstance(shape, str) else shape
     seeds = itertools.count()
 
     def draw(blank: mx.array) -> mx.array:
@@ -73,8 +72,7 @@ def write_random_model(folder: Path, shape: str | Architecture, bits: int | None
     network.update(tree_map(draw, network.parameters()))
     if bits:
         quantize(network, bits)
-    config |= packing_config(network) | {"eos_token_id": _END_OF_TURN}
-    write_weights(folder, for_mlx_lm(network, architecture), config, "mlx")
+    write_mlx_weights(network, {}, {"eos_token_id": _END_OF_TURN}, folder, mx.bfloat16)
     write_tokenizer(folder, architecture.vocab_size)
     return folder
 

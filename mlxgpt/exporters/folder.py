@@ -1,83 +1,150 @@
 """Model folders for transformers and for mlx-lm."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
-from mlxgpt.exporters.hf_config import layer_types
-from mlxgpt.exporters.tensors import split_tensors
+from mlxgpt.exporters.hf_config import (
+    context_without_sliding,
+    fresh_config,
+    layer_types,
+    publishable,
+)
+from mlxgpt.exporters.tensors import Tensor, parameters, split_tensors
 from mlxgpt.files import write_json
+from mlxgpt.model.gpt import GPT
 from mlxgpt.model.network import Network
+from mlxgpt.notices import notice
+from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.families import FAMILIES
 from mlxgpt.store.hf_config import ACTIVATIONS, Config
+from mlxgpt.store.hf_names import published_parts
 from mlxgpt.store.weight_files import INDEX, WHOLE
 
 Tensors = dict[str, mx.array]
 SHARD_BYTES = 4 * 10**9
 
 
-def for_transformers(network: Network, architecture: Architecture) -> Tensors:
+def write_for_transformers(bundle: Bundle, folder: Path, dtype: mx.Dtype | None) -> None:
+    """Without a `dtype`, the smallest that loses nothing is used."""
+    architecture, config = publishable(bundle.network.architecture, bundle.origin.config)
     turn = FAMILIES[architecture.family].transposed
-    return {
-        name: values.T if turn and in_block else values
-        for name, in_block, values in _published(network, architecture)
+    tensors = {
+        f"{name}.{kind}": values.T if turn and ours.startswith("blocks.") else values
+        for ours, name, kind, values in _published(bundle.network, architecture)
     }
+    _write_weights(folder, _cast(tensors, dtype), config | _token_config(bundle), "pt")
+    _write_tokenizer(bundle, folder)
 
 
-def for_mlx_lm(network: Network, architecture: Architecture) -> Tensors:
-    """mlx-lm turns GPT-2's matrices as it reads them, unless they are under `model.`."""
-    return {
-        name.replace("transformer.", "model.", 1): values
-        for name, _, values in _published(network, architecture)
+def write_for_mlx_lm(bundle: Bundle, folder: Path, dtype: mx.Dtype | None) -> None:
+    network, source = bundle.network, bundle.origin.config or {}
+    if isinstance(network, GPT):
+        write_mlx_weights(network, source, _token_config(bundle), folder, dtype)
+    else:
+        if dtype:
+            network.set_dtype(dtype)
+        packings = _packing_config(network.model, lambda path: [path])
+        _write_weights(folder, parameters(network.model), fresh_config(source) | packings, "mlx")
+    _write_tokenizer(bundle, folder)
+
+
+def write_mlx_weights(
+    network: GPT, source: Config, token_config: Config, folder: Path, dtype: mx.Dtype | None
+) -> None:
+    def renamed(name: str) -> str:
+        """mlx-lm turns GPT-2's matrices as it reads them, unless they are under `model.`."""
+        return name.replace("transformer.", "model.", 1)
+
+    architecture, config = publishable(network.architecture, source)
+    parts = published_parts(architecture)
+    config = _mlx_lm_config(architecture, config) | token_config
+    config |= _packing_config(network, lambda path: [renamed(part.name) for part in parts[path]])
+    tensors = {
+        f"{renamed(name)}.{kind}": values
+        for _, name, kind, values in _published(network, architecture)
     }
+    _write_weights(folder, _cast(tensors, dtype), config, "mlx")
 
 
-def _published(
-    network: Network, architecture: Architecture
-) -> Iterator[tuple[str, bool, mx.array]]:
+def _published(network: Network, architecture: Architecture) -> Iterator[Tensor]:
     offset = FAMILIES[architecture.family].gain_offset
-    for projection, published, kind, values in split_tensors(network, architecture):
-        if offset and projection.endswith("norm"):
-            values = values - offset
-        yield f"{published}.{kind}", projection.startswith("blocks."), values
+    for tensor in split_tensors(network, architecture):
+        is_offset = offset and tensor.projection.endswith("norm")
+        yield tensor._replace(values=tensor.values - offset) if is_offset else tensor
 
 
-def mlx_lm_config(architecture: Architecture, config: Config) -> Config:
+def _cast(tensors: Tensors, dtype: mx.Dtype | None) -> Tensors:
+    floats = {k: v for k, v in tensors.items() if mx.issubdtype(v.dtype, mx.floating)}
+    matrices = [values for values in floats.values() if values.ndim == 2]
+    exact = (
+        half
+        for half in (mx.bfloat16, mx.float16)
+        if all(mx.array_equal(values.astype(half), values) for values in matrices)
+    )
+    chosen = dtype or next(exact, mx.float32)
+    for name, values in floats.items():
+        tensors[name] = values.astype(chosen)
+    return tensors
+
+
+def _mlx_lm_config(architecture: Architecture, config: Config) -> Config:
     """Refuses what mlx-lm would not load, or would load and compute differently."""
-    family = FAMILIES[architecture.family]
-    fixed_activation = ACTIVATIONS[family.defaults[family.keys["activation"]]]
+    family, activation = FAMILIES[architecture.family], architecture.activation
+    usual_activation = ACTIVATIONS[family.defaults[family.keys["activation"]]]
     faults = {
         f"has no {architecture.family} architecture": architecture.family == "arcee",
-        f"ignores the activation {architecture.activation}": architecture.activation
-        != fixed_activation,
-        "has no biases in this family": family.fixed.get("qk_norm") and architecture.qkv_bias,
+        f"ignores the activation {activation}": activation != usual_activation,
+        "has no biases in this family": architecture.qk_norm and architecture.qkv_bias,
         "has only a tied head for GPT-2": architecture.family == "gpt2" and not architecture.tied,
     }
-    for fault, applies in faults.items():
-        if applies:
-            raise InputError(
-                f"mlx-lm could not run this model: it {fault}. Use --format hf or gguf."
-            )
+    if fault := next((fault for fault, applies in faults.items() if applies), None):
+        raise InputError(f"mlx-lm could not run this model: it {fault}. Use --format hf or gguf.")
     if architecture.family == "gpt2":
         return config | {"n_ctx": architecture.context}
-    if architecture.family == "mistral" and architecture.window:
+    if architecture.window and architecture.family == "mistral":
         return config | {"layer_types": layer_types(architecture)}  # Or it would not slide.
+    if (context := context_without_sliding(architecture)) < architecture.context:
+        notice(
+            f"mlx-lm slides no window in this family, so past {context:,} tokens it will differ."
+        )
     return config
 
 
-def packing_config(network: Network) -> Config:
-    """mlx-lm takes these as a sign, and reads each matrix's own packing from its shapes."""
-    packed = [layer for layer in network.modules() if "scales" in layer]
-    if not packed:
+def _packing_config(network: nn.Module, names: Callable[[str], list[str]]) -> Config:
+    """The first matrix's packing, then each that differs from it under its stored `names`."""
+    packings = {
+        name: {"group_size": layer.group_size, "bits": layer.bits, "mode": layer.mode}
+        for path, layer in network.named_modules()
+        if "scales" in layer
+        for name in names(path)
+    }
+    if not packings:
         return {}
-    packing = {"group_size": packed[0].group_size, "bits": packed[0].bits, "mode": packed[0].mode}
-    return {"quantization": packing, "quantization_config": packing}
+    usual = next(iter(packings.values()))
+    settings = usual | {name: own for name, own in packings.items() if own != usual}
+    return {"quantization": settings, "quantization_config": settings}
 
 
-def write_weights(folder: Path, tensors: Tensors, config: Config, file_format: str) -> None:
+def _token_config(bundle: Bundle) -> Config:
+    tokenizer = bundle.tokenizer
+    others = sorted(tokenizer.stop_ids - {tokenizer.end_id})
+    return {
+        "bos_token_id": (tokenizer.start_ids or [tokenizer.end_id])[0],
+        "eos_token_id": [tokenizer.end_id, *others] if others else tokenizer.end_id,
+    }
+
+
+def _write_tokenizer(bundle: Bundle, folder: Path) -> None:
+    bundle.tokenizer.save(folder)
+    write_json(folder / "generation_config.json", _token_config(bundle))
+
+
+def _write_weights(folder: Path, tensors: Tensors, config: Config, file_format: str) -> None:
     """`file_format` is what the files' metadata calls their layout: pt or mlx."""
     folder.mkdir(parents=True, exist_ok=True)
     floats = [values for values in tensors.values() if mx.issubdtype(values.dtype, mx.floating)]

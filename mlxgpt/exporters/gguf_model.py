@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxgpt.architecture import Architecture, Rope
 from mlxgpt.errors import InputError
+from mlxgpt.exporters.hf_config import context_without_sliding
 from mlxgpt.exporters.tensors import split_tensors
 from mlxgpt.model.network import Network
 from mlxgpt.store.hf_config import Config
@@ -69,19 +70,12 @@ def graph_name(architecture: Architecture) -> str:
     return graph.name
 
 
-def usable_context(architecture: Architecture) -> int:
-    """llama.cpp slides a window only for Gemma; up to the window's length, none is needed."""
-    if architecture.window and architecture.family != "gemma3_text":
-        return min(architecture.context, architecture.window)
-    return architecture.context
-
-
 def model_metadata(architecture: Architecture, config: Config) -> Metadata:
     """Keys that go under the graph's name."""
     epsilon = "layer_norm_epsilon" if architecture.norm == "layer" else "layer_norm_rms_epsilon"
     metadata: Metadata = {
         "vocab_size": architecture.vocab_size,
-        "context_length": usable_context(architecture),
+        "context_length": context_without_sliding(architecture),
         "block_count": architecture.layers,
         "embedding_length": architecture.width,
         "feed_forward_length": architecture.mlp_width,

@@ -106,3 +106,10 @@ def layer_types(architecture: Architecture) -> list[str]:
         "sliding_attention" if architecture.window_of(layer) else "full_attention"
         for layer in range(architecture.layers)
     ]
+
+
+def context_without_sliding(architecture: Architecture) -> int:
+    """Other tools slide a window only for Gemma; up to the window's length, none is needed."""
+    if architecture.window and architecture.family != "gemma3_text":
+        return min(architecture.context, architecture.window)
+    return architecture.context

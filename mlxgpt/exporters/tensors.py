@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
+import mlx.nn as nn
 from mlx.utils import tree_flatten
 
 from mlxgpt.architecture import Architecture
@@ -20,7 +21,7 @@ class Tensor(NamedTuple):
     values: mx.array
 
 
-def parameters(network: Network) -> dict[str, mx.array]:
+def parameters(network: nn.Module) -> dict[str, mx.array]:
     return dict(tree_flatten(network.parameters()))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlxgpt.errors import MlxgptError
 from mlxgpt.files import cache_dir, read_json, write_json
+from mlxgpt.store.checkpoints import keep_checkpoint
 
 if TYPE_CHECKING:
     from mlxgpt.model.network import Network
@@ -24,7 +25,10 @@ class Origin:
     config: dict[str, Any] | None = None  # The published config.json: its own, or its base's.
 
     def pin(self) -> dict[str, Any]:
-        """What `open_pinned` needs to find this very model again."""
+        """What `open_pinned` needs to find this very model. A run then keeps its checkpoint."""
+        if self.step is not None:
+            with contextlib.suppress(OSError):  # A read-only run prunes nothing.
+                keep_checkpoint(self.files[0])
         return {
             "source": self.source,
             "revision": self.revision,

@@ -25,6 +25,8 @@ _DESCRIPTIONS = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "tokeniser.json",  # These two are TeachableLLM's.
+    "meta.json",
 ]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json", "adapter*.safetensors"]
 

@@ -45,6 +45,8 @@ def locate(source: str | Path, *, weights: bool = True) -> Location:
 
 
 def _kind_of(path: Path) -> Kind:
+    if (path / "tokeniser.json").is_file():
+        return "zip"  # Unpacked, as Safari and the hub leave it.
     if path.is_dir():
         is_adapter = (path / ADAPTER_CONFIG).is_file() and not (path / CONFIG).is_file()
         return "run" if is_run(path) else "adapter" if is_adapter else "folder"

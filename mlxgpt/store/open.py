@@ -4,17 +4,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-import mlx.core as mx
-
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.files import read_json
 from mlxgpt.runs.folder import Run
 from mlxgpt.store.bundle import Bundle
+from mlxgpt.store.checkpoints import Choice
 from mlxgpt.store.locate import ADAPTER_CONFIG, Location, locate
 from mlxgpt.store.model_folder import describe_folder, open_folder
-from mlxgpt.store.precision import choose_dtype, settle
-from mlxgpt.store.run_model import Choice, open_run, recorded_architecture, run_tokenizer
+from mlxgpt.store.precision import Precision, settle
+from mlxgpt.store.run_model import open_run, recorded_architecture, run_tokenizer
 from mlxgpt.tokenizer import Tokenizer, load_tokenizer
 
 Pin = dict[str, Any]
@@ -23,19 +22,21 @@ Pin = dict[str, Any]
 def open_model(
     source: str | Path,
     *,
-    dtype: mx.Dtype | str | None = None,
+    dtype: Precision = None,
     bits: int | None = None,
     checkpoint: Choice = None,
     adapter: str | Path | None = None,
 ) -> Bundle:
     """`checkpoint` is "best" (the default), "latest" or a step. `bits` packs the matrices."""
-    dtype = choose_dtype(dtype)
     location = locate(source)
     if location.kind == "adapter":
         if adapter is not None:
             raise InputError(f"{location.name} is an adapter itself. Name its base as the model.")
         location, adapter = _adapter_base(location, weights=True), location.path
-    bundle = _open(location, dtype, checkpoint)
+    if adapter is not None and location.kind == locate(adapter).kind == "zip":
+        bundle, adapter = _open_zip(location, locate(adapter).path), None
+    else:
+        bundle = _open(location, dtype, checkpoint)
     settle(bundle.network, dtype, bits)
     if adapter is not None:
         from mlxgpt.store.adapters import load_adapter
@@ -47,12 +48,11 @@ def open_model(
 def open_pinned(
     pin: Pin,
     *,
-    dtype: mx.Dtype | str | None = None,
+    dtype: Precision = None,
     bits: int | None = None,
     beside: Path | None = None,
 ) -> Bundle:
     """Opens what `Origin.pin` recorded. If it has moved, it is sought next to the run `beside`."""
-    dtype = choose_dtype(dtype)
     bundle = _open(_locate_pinned(pin, beside, weights=True), dtype, pin.get("step"))
     if bundle.origin.digest() != pin.get("digest"):
         raise InputError(
@@ -76,12 +76,12 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
     if location.kind == "run":
         return run_tokenizer(Run.open(location.path))
     if location.kind == "zip":
-        return _open(location, mx.float32, None).tokenizer
+        return _open_zip(locate(source)).tokenizer
     describe_folder(location.path, location.name)
     return load_tokenizer(location.path)
 
 
-def _open(location: Location, dtype: mx.Dtype, checkpoint: Choice) -> Bundle:
+def _open(location: Location, dtype: Precision, checkpoint: Choice) -> Bundle:
     if location.kind == "run":
         run = Run.open(location.path)
         record = run.record
@@ -93,10 +93,14 @@ def _open(location: Location, dtype: mx.Dtype, checkpoint: Choice) -> Bundle:
     if checkpoint not in (None, "best", "latest"):
         raise InputError(f"{location.name} is not a run, so it has no checkpoint {checkpoint}.")
     if location.kind == "zip":
-        from mlxgpt.store.teachable import open_teachable
-
-        return open_teachable(location.path)
+        return _open_zip(location)
     return open_folder(location.path, location.name, location.source, location.revision)
+
+
+def _open_zip(location: Location, delta: Path | None = None) -> Bundle:
+    from mlxgpt.store.teachable import open_teachable
+
+    return open_teachable(location.path, delta)
 
 
 def _describe(location: Location) -> Architecture:
@@ -109,7 +113,7 @@ def _describe(location: Location) -> Architecture:
         return recorded_architecture(run)
     if location.kind == "folder" and (known := describe_folder(location.path, location.name)):
         return known
-    return _open(locate(location.name), mx.float32, None).network.architecture
+    return _open(locate(location.name), None, None).network.architecture
 
 
 def _locate_pinned(pin: Pin, beside: Path | None, weights: bool) -> Location:

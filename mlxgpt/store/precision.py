@@ -8,13 +8,13 @@ from mlxgpt.errors import InputError
 from mlxgpt.model.network import Network
 from mlxgpt.model.quantize import dequantize, quantize, stored_bits
 
+Precision = mx.Dtype | str | None  # None is what suits the device.
+
 _DTYPES = {"float32": mx.float32, "bfloat16": mx.bfloat16, "float16": mx.float16}
 _BYTES_AT_ONCE = 2**27
 
 
-def choose_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype:
-    if dtype is None:
-        return machine.compute_dtype()
+def parse_dtype(dtype: mx.Dtype | str) -> mx.Dtype:
     if isinstance(dtype, mx.Dtype):
         return dtype
     if dtype not in _DTYPES:
@@ -22,7 +22,10 @@ def choose_dtype(dtype: mx.Dtype | str | None) -> mx.Dtype:
     return _DTYPES[dtype]
 
 
-def settle(network: Network, dtype: mx.Dtype, bits: int | None) -> None:
+def settle(network: Network, dtype: Precision, bits: int | None) -> None:
+    # TeachableLLM's models are tiny, and their makers know them in float32.
+    is_teachable = network.architecture.family.startswith("teachable")
+    dtype = parse_dtype(dtype or (mx.float32 if is_teachable else machine.compute_dtype()))
     if bits is not None:
         if (stored_bits(network) or 0) > bits:
             dequantize(network)

@@ -11,10 +11,9 @@ from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
 from mlxgpt.runs.folder import Run
 from mlxgpt.store.bundle import Bundle, Origin
+from mlxgpt.store.checkpoints import Choice, choose_checkpoint
 from mlxgpt.tokenizer import Tokenizer, load_tokenizer
 from mlxgpt.validation import as_key, explain_invalid
-
-Choice = str | int | None  # "best" or None, "latest", or a step.
 
 
 def recorded_architecture(run: Run) -> Architecture:
@@ -39,9 +38,10 @@ def run_tokenizer(run: Run) -> Tokenizer:
 
 def open_run(run: Run, base: Bundle | None, choice: Choice) -> Bundle:
     """`base` is the model that a fine-tuning run started from."""
-    path, step, weights = _read_checkpoint(run, choice)
+    checkpoint = choose_checkpoint(run, choice)
+    path, weights = checkpoint.path, checkpoint.tensors()
     tokenizer = run_tokenizer(run)
-    origin = Origin(str(run.path.resolve()), (path,), step=step)
+    origin = Origin(str(run.path.resolve()), (path,), step=checkpoint.step)
     if base is None:
         network = _trained_network(run, weights, path)
     else:
@@ -49,10 +49,6 @@ def open_run(run: Run, base: Bundle | None, choice: Choice) -> Bundle:
         network, origin = base.network, replace(origin, config=base.origin.config)
     is_chat = tokenizer.has_chat_template and bool(run.record.data.get("chat", True))
     return Bundle(network, tokenizer, run.name, is_chat, origin)
-
-
-def _read_checkpoint(run: Run, choice: Choice) -> tuple[Path, int, dict[str, mx.array]]:
-    raise NotImplementedError
 
 
 def _trained_network(run: Run, weights: dict[str, mx.array], path: Path) -> GPT:

@@ -1,0 +1,82 @@
+"""`mlxgpt export`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.terminal import format_bytes, one_line
+
+if TYPE_CHECKING:
+    from mlxgpt.exporters.export import Exported
+
+
+def export(
+    model: str,
+    /,
+    *,
+    format: Literal["hf", "mlx", "gguf", "peft", "adapter", "teachable"] = "hf",
+    out: Path | None = None,
+    bits: Literal[4, 8] | None = None,
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    checkpoint: str | None = None,
+    adapter: str | None = None,
+    json: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Write a model in another tool's format.
+
+    Parameters
+    ----------
+    model
+        A run, a model folder, a hub name or a TeachableLLM zip.
+    format
+        hf for transformers, mlx for mlx-lm, gguf for llama.cpp and Ollama, teachable for
+        TeachableLLM. peft and adapter (for mlx-lm) write only a LoRA run's adapter.
+    out
+        Where to write; it must not exist. By default, named after the model.
+    bits
+        Quantize: 4 or 8 for mlx, 8 (Q8_0) for gguf.
+    dtype
+        The precision of hf or mlx weights. By default the smallest that loses nothing.
+    checkpoint
+        For a run: best (the default), latest, or a step.
+    adapter
+        An mlx-lm or PEFT adapter to merge in.
+    json
+        Print one JSON object.
+    """
+    from mlxgpt.exporters.export import export as write
+
+    exported = write(
+        model,
+        format=format,
+        out=out,
+        bits=bits,
+        dtype=dtype,
+        checkpoint=checkpoint,
+        adapter=adapter,
+    )
+    if json:
+        print_json(asdict(exported))
+        return
+    stdout.print(
+        one_line(f"Wrote {exported.path} ({format_bytes(exported.bytes)})."), soft_wrap=True
+    )
+    for line in _remarks(exported):
+        stderr.print(one_line(line), soft_wrap=True)
+
+
+def _remarks(exported: "Exported") -> list[str]:
+    from shlex import quote
+
+    if check := exported.comparison:
+        return [
+            f"Reopened, it picks the same next token as its source at {check.same_top_tokens} of "
+            f"{check.tokens} places (divergence {check.divergence:.2g} nats)."
+        ]
+    return [
+        "Every tensor reads back as it was written.",
+        f"For Ollama: ollama create my-model -f {quote(str(exported.modelfile))}",
+    ]

@@ -1,0 +1,178 @@
+"""`mlxgpt.export`: writes a model for another tool, checks it, and only then gives it its name."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import mlx.core as mx
+
+from mlxgpt import machine
+from mlxgpt.errors import InputError
+from mlxgpt.exporters.comparison import Comparison, compare, take_reading
+from mlxgpt.exporters.folder import write_for_mlx_lm, write_for_transformers
+from mlxgpt.files import atomic_path
+from mlxgpt.model.gpt import GPT
+from mlxgpt.model.lora import Adapters
+from mlxgpt.model.quantize import dequantize, quantize, stored_bits
+from mlxgpt.notices import notice
+from mlxgpt.store.bundle import Bundle
+from mlxgpt.store.checkpoints import Choice
+from mlxgpt.store.open import describe_model, open_model
+from mlxgpt.store.precision import parse_dtype
+
+Format = Literal["hf", "mlx", "gguf", "peft", "adapter", "teachable"]
+
+_BITS = {"hf": (), "mlx": (4, 8), "gguf": (8,), "peft": (), "adapter": (), "teachable": ()}
+_SUFFIXES = {"gguf": ".gguf", "teachable": ".zip"}
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    format: str
+    bytes: int
+    comparison: Comparison | None  # None for GGUF, of which each tensor is compared instead.
+    modelfile: Path | None = None
+
+
+def export(
+    model: str | Path,
+    *,
+    format: Format = "hf",
+    out: str | Path | None = None,
+    bits: int | None = None,
+    dtype: str | None = None,
+    checkpoint: Choice = None,
+    adapter: str | Path | None = None,
+) -> Exported:
+    """Writes any MODEL in another tool's format. Nothing that exists is replaced."""
+    _check_options(format, bits, dtype)
+    stored = parse_dtype(dtype) if dtype else None
+    path = _destination(str(model), format, out)
+    working = _working_dtype(model)
+    bundle = open_model(model, dtype=working, checkpoint=checkpoint, adapter=adapter)
+    if format == "gguf":
+        return _export_gguf(bundle, path, bits)
+    reading = take_reading(bundle)
+    with atomic_path(path) as partial:
+        if format in ("peft", "adapter"):
+            _swap_for_saved_adapter(bundle, partial, "peft" if format == "peft" else "mlx")
+        else:
+            _write_model(bundle, partial, format, bits, stored)
+            del bundle  # Makes room for the copy.
+            bundle = open_model(partial, dtype=working)
+        comparison = compare(reading, bundle, quantized=bool(bits))
+        _require_free(path)
+    return Exported(path, format, _size(path), comparison)
+
+
+def _check_options(format: str, bits: int | None, dtype: str | None) -> None:
+    if format not in _BITS:
+        raise InputError(f"There is no format {format!r}. Choose from {', '.join(_BITS)}.")
+    if bits is not None and bits not in _BITS[format]:
+        raise InputError(
+            f"{format} cannot be written with {bits} bits. mlx takes 4 or 8; gguf takes 8 (Q8_0), "
+            "and llama-quantize makes smaller files from an F16 one."
+        )
+    if dtype and format not in ("hf", "mlx"):
+        raise InputError(f"--dtype is for hf and mlx; {format} has a precision of its own.")
+
+
+def _destination(model: str, format: str, out: str | Path | None) -> Path:
+    if out is None:
+        name = Path(os.path.abspath(model)).name.removesuffix(".zip")  # noqa: PTH100 - keeps links.
+        out = name + (".gguf" if format == "gguf" else f"-{format}{_SUFFIXES.get(format, '')}")
+    path = Path(os.path.abspath(os.path.expanduser(out)))  # noqa: PTH100, PTH111
+    _require_free(path)
+    return path
+
+
+def _require_free(path: Path) -> None:
+    is_empty_folder = path.is_dir() and not path.is_symlink() and not any(path.iterdir())
+    is_file_name = path.suffix.lower() in _SUFFIXES.values()
+    if os.path.lexists(path) and (is_file_name or not is_empty_folder):
+        raise InputError(f"{path} already exists, and is never replaced. Choose another --out.")
+
+
+def _working_dtype(model: str | Path) -> mx.Dtype:
+    """bfloat16 would round away part of a small update, so it is only for want of room."""
+    if 4 * describe_model(model).parameters < machine.memory_limit() // 2:
+        return mx.float32
+    notice("This model is too large to convert in float32 here, so bfloat16 is used.")
+    return mx.bfloat16
+
+
+def _write_model(
+    bundle: Bundle, path: Path, format: str, bits: int | None, dtype: mx.Dtype | None
+) -> None:
+    _merge(bundle, format, bits)
+    if format == "teachable":
+        from mlxgpt.exporters.teachable import write_teachable
+
+        write_teachable(bundle, path)
+    elif format == "hf":
+        write_for_transformers(bundle, path, dtype)
+    else:
+        write_for_mlx_lm(bundle, path, dtype or (mx.bfloat16 if bits else None))
+
+
+def _merge(bundle: Bundle, format: str, bits: int | None) -> None:
+    """Folds in any adapter, and leaves the matrices packed only if `bits` asks for it."""
+    network, adapters = bundle.network, Adapters(bundle.network)
+    if format != "mlx" and not isinstance(network, GPT):
+        raise InputError(
+            f"A {network.architecture.family} model runs through mlx-lm, and only mlx-lm knows "
+            "its weights' names. Use --format mlx or adapter."
+        )
+    was_packed = stored_bits(network) or (bundle.origin.config or {}).get("quantization")
+    would_round_away = bits == 4 and was_packed and adapters.active
+    adapters.merge()
+    if would_round_away:
+        notice("Put back on its base's 4-bit grid, the tuning would round away, so it gets 8 bits.")
+        quantize(network, 8)
+        return
+    dequantize(network)
+    if bits:
+        quantize(network, bits)
+
+
+def _swap_for_saved_adapter(bundle: Bundle, path: Path, style: Literal["mlx", "peft"]) -> None:
+    from mlxgpt.store.adapters import load_adapter, save_adapter
+
+    adapters = Adapters(bundle.network)
+    if (name := adapters.active) is None:
+        raise InputError(
+            f"{bundle.name} has no adapter: only a LoRA run does. Use --format hf, mlx or gguf."
+        )
+    save_adapter(bundle, path, style)
+    bundle.tokenizer.save(path)  # It has the chat template, which a base model may lack.
+    adapters.delete(name)
+    load_adapter(bundle, path)
+
+
+def _export_gguf(bundle: Bundle, path: Path, bits: int | None) -> Exported:
+    """A name that ends in .gguf is the file; any other is a folder for it and its Modelfile."""
+    from mlxgpt.exporters.gguf_file import write_gguf
+    from mlxgpt.exporters.modelfile import modelfile
+
+    _merge(bundle, "gguf", None)
+    is_file = path.suffix.lower() == ".gguf"
+    file = path if is_file else path / "model.gguf"
+    recipe = file.with_name("Modelfile")
+    if os.path.lexists(recipe):
+        recipe = file.with_suffix(".Modelfile")
+        _require_free(recipe)
+    with atomic_path(path) as partial:
+        if not is_file:
+            partial.mkdir()
+        write_gguf(bundle, partial if is_file else partial / file.name, bits)
+        text = modelfile(bundle, file.name)
+        _require_free(path)
+    with recipe.open("x", encoding="utf-8") as stream:
+        stream.write(text)
+    return Exported(file, "gguf", _size(file), None, recipe)
+
+
+def _size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))

@@ -1,0 +1,63 @@
+"""The Modelfile with which Ollama imports a GGUF file.
+
+Ollama's templates are Go's, not Jinja. The text that a chat template puts around each message is
+found by rendering conversations of markers, and is written out as quoted strings.
+"""
+
+import json
+import re
+
+from mlxgpt.errors import InputError
+from mlxgpt.store.bundle import Bundle
+from mlxgpt.tokenizer import Tokenizer
+
+_MARKER = "Zq7marker"
+_OLLAMA_CONTEXT = 4096  # Its default.
+
+
+def modelfile(bundle: Bundle, gguf_name: str) -> str:
+    tokenizer = bundle.tokenizer
+    template = _chat_template(tokenizer) if bundle.is_chat else "{{ .Prompt }}"
+    lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{template}"""']
+    for stop in sorted(tokenizer.stop_ids):
+        if re.fullmatch(r'[^\s"]+', text := tokenizer.decode([stop])):
+            lines.append(f'PARAMETER stop "{text}"')
+    if (context := bundle.network.architecture.context) < _OLLAMA_CONTEXT:
+        lines.append(f"PARAMETER num_ctx {context}")
+    return "\n".join(lines) + "\n"
+
+
+def _chat_template(tokenizer: Tokenizer) -> str:
+    opening, after_question, after_answer, after_last = _around(
+        tokenizer, "user", "assistant", "user"
+    )
+    try:
+        before_system, after_system, _ = _around(tokenizer, "system", "user")
+    except InputError:  # The model has no system role, so that text leads the first question.
+        before_system, after_system = opening, _literal("\n\n")
+    is_last = "eq (len (slice $.Messages $i)) 1"
+    return (
+        "{{ if .System }}" + before_system + "{{ .System }}" + after_system
+        + "{{ else }}" + opening + "{{ end }}\n"
+        "{{- range $i, $_ := .Messages }}\n"
+        '{{- if eq .Role "user" }}{{ .Content }}\n'
+        "{{- if " + is_last + " }}" + after_last + "{{ else }}" + after_question + "{{ end }}\n"
+        '{{- else if eq .Role "assistant" }}{{ .Content }}\n'
+        "{{- if not (" + is_last + ") }}" + after_answer + "{{ end }}\n"
+        "{{- end }}{{ end }}"
+    )  # fmt: skip
+
+
+def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:
+    """The text before, between and after messages of these roles. Ollama adds the start token."""
+    ids = tokenizer.encode_chat([{"role": role, "content": _MARKER} for role in roles])
+    if ids[: len(tokenizer.start_ids)] == tokenizer.start_ids:
+        ids = ids[len(tokenizer.start_ids) :]
+    pieces = tokenizer.decode(ids).split(_MARKER)
+    if len(pieces) != len(roles) + 1:
+        raise InputError("This chat template leaves messages out, so no Modelfile can follow it.")
+    return [_literal(piece) for piece in pieces]
+
+
+def _literal(text: str) -> str:
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
