@@ -3,7 +3,17 @@
 from mlxgpt.architecture import Architecture, Rope
 from mlxgpt.errors import InputError
 
-FAMILIES = ("teachable-v1", "teachable-v2")
+# Our name for each, and the library's.
+FAMILIES = {"teachable-v1": "GenAI_NanoGPT_v1", "teachable-v2": "GenAI_NanoGPT_v2"}
+FILE_VERSION = 2
+EMBEDDING = "token_embedding"
+_BLOCK_MATRICES = {
+    "cAttn": "attention.qkv",
+    "cProj": "attention.out",
+    "mlpHidden": "mlp.up",
+    "mlpOut": "mlp.down",
+}
+_BLOCK_GAINS = {"rms1": "attention_norm", "rms2": "mlp_norm"}
 
 
 def teachable_architecture(
@@ -39,3 +49,13 @@ def teachable_architecture(
         tied=True,
         rope=Rope(dims=width // heads, adjacent=True),
     )
+
+
+def tensor_names(architecture: Architecture) -> dict[str, str]:
+    """Our module for each of the library's tensors. It stores a block's matrices as [in, out]."""
+    has_gains = architecture.norm == "rms"
+    parts = _BLOCK_MATRICES | (_BLOCK_GAINS if has_gains else {})
+    names = {EMBEDDING: "embedding"} | ({"final_rms_norm": "norm"} if has_gains else {})
+    for layer in range(architecture.layers):
+        names |= {f"block_{layer}_{name}": f"blocks.{layer}.{path}" for name, path in parts.items()}
+    return names

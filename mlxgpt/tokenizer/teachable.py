@@ -1,0 +1,185 @@
+"""The TeachableLLM library's two tokenizers, which give the ids that it gives.
+
+Neither has byte fallback: a character outside the vocabulary becomes the unknown token.
+"""
+
+import codecs
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from mlxgpt.errors import InputError
+from mlxgpt.files import read_json, require_format, write_json
+from mlxgpt.notices import notice
+from mlxgpt.tokenizer.base import Message, StreamDecoder, Tokenizer, Tools, utf8
+from mlxgpt.tokenizer.teachable_merges import Merger, split_pieces
+from mlxgpt.validation import as_key, explain_invalid
+
+FILE_NAME = "tokeniser.json"
+ROLE_TOKENS = tuple(
+    f"<|{role}_{edge}|>" for role in ("user", "assistant", "system") for edge in ("start", "end")
+)
+FIRST_TOKENS = ("<eos>", "<bos>", "", "<pad>", *ROLE_TOKENS)  # The empty one is the unknown token.
+_FORMAT = 1
+_UNKNOWN = -1
+_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role not in ('user', 'assistant', 'system') %}"
+    "{{ raise_exception('TeachableLLM models have no role named ' + message.role) }}{% endif %}"
+    "<|{{ message.role }}_start|>{{ message.content }}<|{{ message.role }}_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant_start|>{% endif %}"
+)
+
+
+class Vocabulary(BaseModel):
+    """The content of tokeniser.json."""
+
+    type: Literal["char", "bpe"] = "char"
+    vocab: list[str]
+    merges: list[tuple[str, str]] = []
+    chat_template: str | None = Field(None, exclude=True)  # Ours, for files with no role tokens.
+
+    @model_validator(mode="after")
+    def _has_an_end(self) -> Self:
+        if "<eos>" not in self.vocab:
+            raise ValueError("the vocabulary has no <eos>")
+        return self
+
+
+class TeachableTokenizer(Tokenizer):
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        tokens = vocabulary.vocab
+        specials = {token: tokens.index(token) for token in FIRST_TOKENS if token in tokens}
+        specials.pop("", None)
+        start = "<bos>" if "<bos>" in specials else "<eos>"
+        self.has_roles = all(token in specials for token in ROLE_TOKENS)
+        endings = ["<eos>", "<|assistant_end|>"] if self.has_roles else ["<eos>"]
+        super().__init__(
+            vocab_size=len(tokens),
+            special_ids=specials,
+            end_ids=[specials[token] for token in endings],
+            start_ids=[specials[start]],
+            chat_template=_TEMPLATE if self.has_roles else vocabulary.chat_template,
+            named_tokens={"bos_token": start, "eos_token": "<eos>"},
+        )
+        self._ids = {token: index for index, token in enumerate(tokens)}
+        self._merger = Merger(vocabulary.merges)
+        self._told_of_unknowns = False
+
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._encode(text).tolist()
+        return ids
+
+    def encode_array(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
+        return [self._encode(text) for text in texts]
+
+    def _encode(self, text: str) -> NDArray[np.int32]:
+        utf8(text)
+        if self.vocabulary.type == "char":
+            ids = self._unit_ids[np.frombuffer(text.encode("utf-16-le"), "<u2")]
+        else:
+            pieces = split_pieces(text)
+            known = {piece: self._piece_ids(piece) for piece in set(pieces)}
+            ids = np.fromiter(chain.from_iterable(map(known.__getitem__, pieces)), np.int32)
+        if (unknown := ids == _UNKNOWN).any():
+            ids[unknown] = self._unknown_id
+            self._tell_of_unknowns(text)
+        return ids
+
+    def _piece_ids(self, piece: str) -> list[int]:
+        return [self._ids.get(token, _UNKNOWN) for token in self._merger.apply(piece)]
+
+    @cached_property
+    def _unit_ids(self) -> NDArray[np.int32]:
+        """JavaScript cuts text into UTF-16 units, so an emoji is two tokens."""
+        table = np.full(2**16, _UNKNOWN, np.int32)
+        for token, index in self._ids.items():
+            if len(token) == 1 and ord(token) < len(table):
+                table[ord(token)] = index
+        return table
+
+    @cached_property
+    def _unknown_id(self) -> int:
+        tokens = self.vocabulary.vocab
+        if self.vocabulary.type == "bpe":
+            return self._ids.get("", min(1, len(tokens) - 1))
+        stand_ins = ("", "<unk>", "<pad>", "_", " ", "<eos>")
+        return next(tokens.index(token) for token in stand_ins if token in tokens)
+
+    def _tell_of_unknowns(self, text: str) -> None:
+        if not self._told_of_unknowns:
+            self._told_of_unknowns = True
+            wide = self.vocabulary.type == "char"
+            lost = [c for c in dict.fromkeys(text) if c not in self._ids or (wide and c > "\uffff")]
+            listed = ", ".join(map(repr, lost[:10])) + (" and more" if len(lost) > 10 else "")
+            notice(f"This model has no token for {listed}, and reads such text as unknown.")
+
+    def _token(self, token_id: int) -> str:
+        token = self.vocabulary.vocab[token_id] if 0 <= token_id < self.vocab_size else ""
+        return "" if token == "<pad>" and self.vocabulary.type == "char" else token
+
+    def token_bytes(self, token_id: int) -> bytes:
+        token = self._token(token_id)
+        # Half of an emoji has no bytes of its own; these count as half, and read as no character.
+        return b"\xf0\x9f" if "\ud800" <= token < "\ue000" else token.encode(errors="replace")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join([self.token_units(int(i)) for i in ids]).decode("utf-16-le", "replace")
+
+    def token_units(self, token_id: int) -> bytes:
+        return self._token(token_id).encode("utf-16-le", "surrogatepass")
+
+    def stream_decoder(self, *, continues: bool = False) -> StreamDecoder:
+        return _UnitDecoder(self)
+
+    def encode_example(
+        self, messages: Sequence[Message], *, tools: Tools = None
+    ) -> tuple[list[int], list[bool]]:
+        ids, scored = super().encode_example(messages, tools=tools)
+        if not self.has_roles:
+            return ids, scored
+        return [*ids, self.end_id], [*scored, scored[-1]]  # The library closes with <eos>.
+
+    def save(self, folder: Path) -> None:
+        ours = {"mlxgpt_format": _FORMAT, "chat_template": self.chat_template}
+        write_json(folder / FILE_NAME, self.vocabulary.model_dump() | ours)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.vocabulary.model_dump()).encode()).hexdigest()[:16]
+
+
+class _UnitDecoder(StreamDecoder):
+    """Holds back the first half of a surrogate pair."""
+
+    def __init__(self, tokenizer: TeachableTokenizer) -> None:
+        self._token_units = tokenizer.token_units
+        self._utf16 = codecs.getincrementaldecoder("utf-16-le")(errors="replace")
+
+    def push(self, token_id: int) -> str:
+        return self._utf16.decode(self._token_units(token_id))
+
+    def flush(self) -> str:
+        return self._utf16.decode(b"", final=True)
+
+
+def parse_teachable_tokenizer(stored: dict[str, Any], source: str) -> TeachableTokenizer:
+    require_format(stored.get("mlxgpt_format", _FORMAT), _FORMAT, source)
+    try:
+        present = {key: value for key, value in stored.items() if value is not None}
+        return TeachableTokenizer(Vocabulary.model_validate(present))
+    except ValidationError as error:
+        raise InputError(f"{source} is damaged: {explain_invalid(error, as_key)}") from None
+
+
+def load_teachable_tokenizer(folder: Path) -> TeachableTokenizer:
+    return parse_teachable_tokenizer(read_json(folder / FILE_NAME), str(folder / FILE_NAME))
