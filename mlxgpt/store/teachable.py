@@ -115,7 +115,7 @@ def _build(architecture: Architecture, choice: AdapterChoice, tensors: Tensors) 
 def _factors(
     network: GPT, names: dict[str, str], tensors: Tensors, label: str, config: LoraConfig
 ) -> dict[str, tuple[mx.array, mx.array]]:
-    """The library adds A @ B to its matrix. Ours is turned, but for the embedding, and adds B @ A."""
+    """The library adds A @ B. We add B @ A, to matrices that are turned (the embedding is not)."""
     factors, targets = {}, projections(network)
     for name, path in names.items():
         a, b = f"{name}_{label}_loraA", f"{name}_{label}_loraB"

@@ -9,6 +9,10 @@ from mlxgpt.tokenizer.subword import SubwordTokenizer
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     """From a model folder, or from one written by `Tokenizer.save`."""
+    if (folder / "tokeniser.json").is_file():  # As the TeachableLLM library spells it.
+        from mlxgpt.tokenizer.teachable import load_teachable_tokenizer
+
+        return load_teachable_tokenizer(folder)
     return tokenizer_from(TokenizerFiles.read(folder))
 
 

@@ -18,7 +18,7 @@ _FIRST_STAND_IN = 0x20000
 def train_teachable_tokenizer(
     kind: Literal["char", "bpe"], texts: Iterable[str], vocab_size: int
 ) -> TeachableTokenizer:
-    """`vocab_size` is a ceiling. With no byte fallback, every character of the text gets a token."""
+    """`vocab_size` is a ceiling. With no byte fallback, every character needs a token."""
     encoding, unit = ("utf-16-le", "<u2") if kind == "char" else ("utf-32-le", "<u4")
     seen = np.zeros(0x110000, bool)
 
