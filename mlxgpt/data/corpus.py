@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 import numpy as np
 
@@ -21,36 +21,38 @@ from mlxgpt.data.examples import (
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.piece_encoding import encode_pieces
 from mlxgpt.data_settings import DataSettings
-from mlxgpt.errors import InputError
+from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.files import atomic_path, cache_dir
 from mlxgpt.notices import notice
-
-if TYPE_CHECKING:
-    from mlxgpt.tokenizer.base import Tokenizer
+from mlxgpt.tokenizer.base import Tokenizer
 
 _BATCH_CHARACTERS = 1 << 21  # Enough pieces to keep every core busy.
 _BATCH_TEXTS = 1 << 12
 
 
-def prepare_corpus(paths: Paths, options: DataSettings, tokenizer: "Tokenizer") -> np.memmap:
+def prepare_corpus(paths: Paths, options: DataSettings, tokenizer: Tokenizer) -> np.memmap:
     return load_corpus(paths, options, tokenizer).ids
 
 
-def load_corpus(paths: Paths, options: DataSettings, tokenizer: "Tokenizer") -> Corpus:
+def load_corpus(paths: Paths, options: DataSettings, tokenizer: Tokenizer) -> Corpus:
     """The data's ids, from the cache if these bytes met this tokenizer before.
 
     Several documents are each set between the tokenizer's start and end markers; a single one has
     none. A conversation is laid out by the chat template.
     """
     content = fingerprint(paths)
-    key = (corpus_cache.FORMAT, content, tokenizer.fingerprint, dict(reading_options(options)))
+    markers = tokenizer.start_ids, tokenizer.end_id, tokenizer.chat_template
+    reading = dict(reading_options(options))
+    key = corpus_cache.FORMAT, content, reading, tokenizer.fingerprint, markers
     name = hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
     path = cache_dir("corpora") / f"{name}{corpus_cache.SUFFIX}"
-    while (corpus := corpus_cache.open_cached(path)) is None:
+    if (corpus := corpus_cache.open_cached(path)) is None:
         with atomic_path(path) as partial, partial.open("wb") as file:
             _write_corpus(file, paths, options, tokenizer)
             if fingerprint(paths) != content:
                 raise InputError("the data changed while it was being read; try again")
+        if (corpus := corpus_cache.open_cached(path)) is None:
+            raise MlxgptError(f"cannot open {path}, which was just written; set MLXGPT_CACHE")
         corpus_cache.prune(keep=path)
     for sentence in corpus.description.notices:
         notice(sentence)
@@ -83,7 +85,7 @@ def builtin_corpus() -> Path:
 
 
 def _write_corpus(
-    file: IO[bytes], paths: Paths, options: DataSettings, tokenizer: "Tokenizer"
+    file: IO[bytes], paths: Paths, options: DataSettings, tokenizer: Tokenizer
 ) -> None:
     omissions = Omissions()
     writer = _Writer(file, tokenizer)
@@ -109,7 +111,7 @@ def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
 
 
 class _Writer:
-    def __init__(self, file: IO[bytes], tokenizer: "Tokenizer") -> None:
+    def __init__(self, file: IO[bytes], tokenizer: Tokenizer) -> None:
         self._file, self._tokenizer = file, tokenizer
         self._chat_tokenizer: Tokenizer | None = None
         self._dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4")

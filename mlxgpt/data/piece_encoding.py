@@ -1,25 +1,19 @@
 """Tokenizes the pieces of long documents so that, joined, they spell the documents exactly."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlxgpt.data.example import Text
-
-if TYPE_CHECKING:
-    from mlxgpt.tokenizer.base import Tokenizer
+from mlxgpt.tokenizer.base import Tokenizer
 
 # Llama 2's tokenizer and its kin put a space before whatever they are given. A later piece is
 # therefore encoded after this character, which no vocabulary joins to its neighbours.
 _LEAD_IN = "\U0010fffd"
 
 
-def encode_pieces(tokenizer: "Tokenizer", pieces: Sequence[Text]) -> list[np.ndarray]:
-    if not pieces:
-        return []
-    adds_space = any(piece.continues for piece in pieces) and _adds_space(tokenizer)
-    if not adds_space:
+def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[Text]) -> list[np.ndarray]:
+    if not tokenizer.adds_leading_space:
         return tokenizer.encode_array([piece.text for piece in pieces])
     lead_in = len(tokenizer.encode(_LEAD_IN))
     texts = [_LEAD_IN + piece.text if piece.continues else piece.text for piece in pieces]
@@ -27,7 +21,3 @@ def encode_pieces(tokenizer: "Tokenizer", pieces: Sequence[Text]) -> list[np.nda
         ids[lead_in:] if piece.continues else ids
         for piece, ids in zip(pieces, tokenizer.encode_array(texts), strict=True)
     ]
-
-
-def _adds_space(tokenizer: "Tokenizer") -> bool:
-    return b"".join(map(tokenizer.token_bytes, tokenizer.encode("a"))) != b"a"

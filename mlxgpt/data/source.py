@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
 from typing import IO
 
@@ -20,7 +21,7 @@ class Source:
     open: Callable[[], IO[bytes]]
     named_by_user: bool = False  # Rather than found in a folder or an archive.
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         # Notepad and TextEdit turn "data.json" into "data.json.txt".
         name = re.sub(r"(\.(?:csv|tsv|jsonl?))\.txt$", r"\1", self.name.lower())

@@ -117,3 +117,9 @@ def test_fingerprint_follows_content_and_not_place(tmp_path):
     assert fingerprint([second, first]) != original
     write(first, "onet"), write(second, "wo")
     assert fingerprint([tmp_path / "d"]) != original
+
+
+@pytest.mark.parametrize("start", ["| Question | Answer |", "Input, output, and more", "{a}"])
+def test_prose_is_not_taken_for_rows(tmp_path, start):
+    text = f"{start}\nThe rest, as it comes.\n"
+    assert read(write(tmp_path / "a.md", text)) == [text]

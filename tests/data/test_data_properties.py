@@ -66,9 +66,11 @@ def test_pieces_join_to_the_document(blocks, size):
     assert not first.continues and all(piece.continues for piece in rest)
 
 
-KEYS = st.sampled_from(
-    ["messages", "conversations", "role", "from", "content", "value", "text", "prompt", "completion", "input", "system", "tools", "tool_calls", "function", "name", "arguments", "history", "id", "data"]
+_KEYS = (
+    "messages conversations role from content value text prompt completion input system tools "
+    "tool_calls function name arguments history id data"
 )
+KEYS = st.sampled_from(_KEYS.split())
 VALUES = st.recursive(
     st.sampled_from(
         [None, True, 0, 1.5, "", "x", "user", "assistant", "function_call", "{}", "[1]"]

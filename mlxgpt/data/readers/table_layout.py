@@ -16,6 +16,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\s]|\t)"?[,;\t]*\n?', re.I)  # A hint to Excel.
 _HEADER_CHARACTERS = 1 << 16
+_TEXT_HEADER_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ def find_layout(head: list[str], source: Source, options: DataSettings) -> Layou
 
 def is_table_header(line: str, options: DataSettings) -> bool:
     """Whether a text file that starts so is a table, as Excel's "Unicode Text" is."""
-    layout = _as_header(line, 1, _SEPARATORS, options)
+    if len(line) > _TEXT_HEADER_CHARACTERS or ", " in line or "; " in line:  # Prose.
+        return False
+    layout = _as_header(line, 1, ",;\t", options)
     return layout is not None and bool(layout.shape.prompt or named_columns(options))
 
 
