@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from mlxgpt.exporters.export import export as export
     from mlxgpt.infer.model import Model as Model
     from mlxgpt.infer.model import load as load
+    from mlxgpt.training.resuming import resume as resume
+    from mlxgpt.training.scratch import train as train
 
 __version__ = "0.1.0"
 
@@ -19,6 +21,8 @@ _MODULES = {
     "MlxgptError": "errors",
     "Model": "infer.model",
     "load": "infer.model",
+    "resume": "training.resuming",
+    "train": "training.scratch",
     "export": "exporters.export",
 }
 

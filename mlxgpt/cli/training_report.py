@@ -1,0 +1,22 @@
+"""What `train`, `finetune` and `resume` print when they end."""
+
+import shlex
+from typing import TYPE_CHECKING
+
+from mlxgpt.cli.output import print_json, stdout
+from mlxgpt.terminal import printable
+
+if TYPE_CHECKING:
+    from mlxgpt.training.job import Result
+
+
+def report(result: "Result", json: bool) -> None:
+    if not result.leads:
+        return
+    if json:
+        fields = {name: value for name, value in vars(result).items() if name != "leads"}
+        print_json(fields | {"run": str(result.run)})
+        return
+    run = printable(shlex.quote(str(result.run)))
+    action = "To continue: mlxgpt resume" if result.reason == "stopped" else "Try: mlxgpt generate"
+    stdout.print(f"Saved in {run}. {action} {run}", soft_wrap=True)

@@ -1,0 +1,139 @@
+"""Everything around the loop: the lock, the ranks, signals, the event file and failures."""
+
+import logging
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxgpt import machine, metal
+from mlxgpt.errors import Interrupted, MlxgptError
+from mlxgpt.notices import logger, notice
+from mlxgpt.runs import events
+from mlxgpt.runs.folder import Run
+from mlxgpt.runs.log import EventWriter
+from mlxgpt.training.control import Control
+from mlxgpt.training.job import Callback, Job, Result
+from mlxgpt.training.loop import Loop
+from mlxgpt.training.memory import MemoryPlan, plan_memory
+from mlxgpt.training.signals import StopSignals
+from mlxgpt.training.team import Team
+
+
+def conduct(
+    begin: Callable[[], tuple[Run, Job]],
+    reopen: Callable[[Run], Job],
+    on_event: Callback | None = None,
+) -> Result:
+    """Trains a run from its latest checkpoint, or from the start, to its end.
+
+    The leader gets its run and job from `begin`. Other ranks `reopen` a copy of that run.
+    """
+    team = Team()
+    with ExitStack() as stack:
+        if team.leads:
+            try:
+                run, job = begin()
+                stack.enter_context(run.lock())
+            except BaseException:
+                team.send_description(None)
+                raise
+            team.send_description(run)
+        else:
+            run = team.receive_description(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            job = reopen(run)
+        reporter = _Reporter(run, on_event if team.leads else None)
+        stack.enter_context(reporter.reporting_failures())
+        stack.enter_context(machine.keep_awake())
+        return _train(run, job, team, reporter, stack.enter_context(StopSignals()))
+
+
+def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSignals) -> Result:
+    metal.use_kernels(job.settings.kernels)
+    plan = plan_memory(job.bundle.network, job.settings, job.batches.largest_shape, team.size)
+    machine.limit_memory(plan.estimated_bytes)
+    loop = Loop(job, run, plan, team, Control(run, team, signals), emit)
+    mx.reset_peak_memory()
+    emit(_started(job, plan, team, loop.position.step))
+    for note in plan.notes:
+        notice(note)
+    end = loop.run()
+    emit(end)
+    if end.reason == "stopped" and signals.received:
+        command = f"mlxgpt resume {shlex.quote(str(run.path))}"
+        raise Interrupted(f"Saved at step {end.step}. To continue: {command}", signals.received)
+    return Result(
+        run=run.path,
+        steps=end.step,
+        tokens=end.tokens,
+        val_loss=end.val_loss,
+        train_seconds=end.train_seconds,
+        peak_memory_bytes=end.peak_memory_bytes,
+        device=end.device,
+        kernels=end.kernels,
+        best_step=end.best_step,
+        val_loss_before=loop.position.loss_before,
+        reason=end.reason,
+        leads=team.leads,
+    )
+
+
+def _started(job: Job, plan: MemoryPlan, team: Team, step: int) -> events.Started:
+    return events.Started(
+        step=step,
+        total_steps=job.settings.steps,
+        description=job.description,
+        parameters=plan.parameters,
+        trainable_parameters=plan.trainable_parameters,
+        estimated_memory_bytes=plan.estimated_bytes,
+        memory_limit_bytes=plan.limit_bytes,
+        device=machine.device_name() + (f" × {team.size}" if team.size > 1 else ""),
+    )
+
+
+class _Reporter(logging.Handler):
+    """Sends events to the run's file and the caller. Notices reach the caller by logging."""
+
+    def __init__(self, run: Run, on_event: Callback | None) -> None:
+        super().__init__()
+        self._run, self._write, self._on_event = run, EventWriter(run), on_event
+        self._step = 0
+
+    def __call__(self, event: events.Event) -> None:
+        self._step = event.step
+        self._write(event)
+        if self._on_event:
+            self._on_event(event)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._write(events.Notice(self._step, record.getMessage()))
+
+    @contextmanager
+    def reporting_failures(self) -> Iterator[None]:
+        logger.addHandler(self)
+        try:
+            yield
+        except Interrupted:
+            raise
+        except Exception as error:
+            explained = machine.explain_device_error(error) or _explain_lost_rank(error)
+            if explained:
+                command = f"mlxgpt resume {shlex.quote(str(self._run.path))}"
+                explained = MlxgptError(f"{explained} To continue from the last save: {command}")
+            with suppress(OSError):  # The failure may be that the disk is full.
+                self(events.Failed(self._step, str(explained or error) or repr(error)))
+            if explained:
+                raise explained from error
+            raise
+        finally:
+            logger.removeHandler(self)
+
+
+def _explain_lost_rank(error: Exception) -> MlxgptError | None:
+    lost = isinstance(error, RuntimeError) and str(error).startswith(
+        ("[ring]", "[jaccl]", "[nccl]")
+    )
+    return MlxgptError(f"Another machine stopped answering: {error}") if lost else None

@@ -1,0 +1,64 @@
+"""What the training loop is given, and what it gives back."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from mlxgpt.data.batch import Batches
+from mlxgpt.runs.events import Event
+from mlxgpt.settings import RunSettings
+from mlxgpt.store.bundle import Bundle
+
+Callback = Callable[[Event], object]
+Settings = TypeVar("Settings", bound=RunSettings)
+
+
+@dataclass
+class Job:
+    """The network's unfrozen weights are trained; the frozen ones must be in the compute type."""
+
+    bundle: Bundle
+    batches: Batches
+    settings: RunSettings  # Has been through `completed`.
+    description: str
+    sample_prompt: str = ""  # Used if the user gave none.
+    sample_tokens: int = 200
+    rate_scales: Mapping[str, float] = field(default_factory=dict)  # By `weights.Role`.
+    measures_baseline: bool = False  # Evaluate before the first step too.
+    keeps_best: bool = True  # Or the run loads its last weights, whatever they score.
+
+
+@dataclass(frozen=True)
+class Result:
+    run: Path
+    steps: int
+    tokens: int
+    val_loss: float | None  # Over all held-out data, for the weights that the run loads.
+    train_seconds: float
+    peak_memory_bytes: int
+    device: str
+    kernels: dict[str, str]
+    best_step: int | None
+    val_loss_before: float | None
+    reason: str
+    leads: bool = True  # False on the ranks that do not hold the run folder.
+
+
+def completed(settings: Settings, steps_per_epoch: float) -> Settings:
+    """`settings` with epochs turned into steps, and the loop's own defaults filled in."""
+    if settings.epochs:
+        steps = max(math.ceil(round(settings.epochs * steps_per_epoch, 6)), 1)
+        settings = settings.model_copy(update={"steps": steps, "epochs": None})
+    return settings.with_defaults(
+        optimizer="adamw",
+        learning_rate=1e-4,
+        warmup_steps=min(max((settings.steps or 400) // 20, 1), 200),
+        weight_decay=0.0,
+        beta1=0.9,
+        beta2=0.95,
+        average=0.0,
+        dropout=0.0,
+        patience=0,
+    )

@@ -1,0 +1,188 @@
+"""The one training loop."""
+
+import math
+import time
+from typing import Literal
+
+import mlx.core as mx
+
+from mlxgpt import machine, metal
+from mlxgpt.runs import events
+from mlxgpt.runs.folder import Run
+from mlxgpt.training import schedule
+from mlxgpt.training.control import POLL_SECONDS, Control, Wishes
+from mlxgpt.training.job import Callback, Job
+from mlxgpt.training.memory import MemoryPlan
+from mlxgpt.training.meter import Meter, StartedStep, diverged
+from mlxgpt.training.samples import Sampler
+from mlxgpt.training.saving import Keeper
+from mlxgpt.training.step import Score, Stepper
+from mlxgpt.training.team import Team
+from mlxgpt.training.validation import Validator, sample_stride
+
+Reason = Literal["done", "target", "no_gain", "stopped"]
+
+_EVALUATIONS = 10
+_STEPS_BETWEEN_EVALUATIONS = (50, 2000)  # The least and the most, unless the user says.
+_SECONDS_TO_FIRST_SAVE = 20
+_SECONDS_BETWEEN_SAVES = 600
+
+
+class Loop:
+    def __init__(
+        self, job: Job, run: Run, plan: MemoryPlan, team: Team, control: Control, emit: Callback
+    ) -> None:
+        self._job, self._settings, self._control, self._emit = job, job.settings, control, emit
+        self._stepper = Stepper(job, plan, team)
+        self._keeper = Keeper(run, self._stepper, team, job.keeps_best)
+        self.position = at = self._keeper.restore()
+        self._sampler = Sampler(job, self._stepper, emit if team.leads else None)
+        if not at.validation_stride:
+            held_out = sum(batch.tokens for batch in job.batches.validation())
+            between = self._steps_per_evaluation() * math.prod(job.batches.largest_shape)
+            at.validation_stride = sample_stride(held_out, between)
+        self._validator = Validator(self._stepper, job.batches, at.validation_stride)
+        self._meter = Meter(at.tokens, at.seconds, self._fraction())
+        self._next_save = at.seconds + _SECONDS_TO_FIRST_SAVE
+
+    def run(self) -> events.Finished:
+        at = self.position
+        if self._job.measures_baseline and at.step == 0 and self._validator:
+            self._measure_baseline()
+        reason = self._has_no_gain() or self._is_done()
+        while reason is None:
+            self._take_step()
+            reason = self._between_steps()
+        loss = None if reason == "stopped" else self._conclude()
+        return events.Finished(
+            step=at.step,
+            reason="stopped" if self._validator and loss is None else reason,
+            tokens=self._meter.tokens,
+            val_loss=loss,
+            best_step=self._keeper.best_step(at),
+            train_seconds=self._meter.seconds,
+            peak_memory_bytes=mx.get_peak_memory(),
+            device=machine.device_name(),
+            kernels=metal.kernels_used(),
+        )
+
+    def _take_step(self) -> None:
+        at = self.position
+        self._meter.start_clock()
+        batch = self._job.batches.train(at.step)
+        rate = schedule.learning_rate(self._settings, at.step, self._fraction())
+        loss, norm = self._stepper.advance(batch, at.step, rate)
+        at.step += 1
+        self._meter.add(StartedStep(at.step, batch.tokens, rate, loss, norm))
+        self._report()
+
+    def _between_steps(self) -> Reason | None:
+        at, every = self.position, self._settings.save_every
+        wishes = self._wishes()
+        reason = self._is_done()
+        if reason or self._evaluation_is_due():
+            reason = self._evaluate() or reason
+            self._save()
+            if reason is None and not wishes.stop:
+                self._sampler.show_if_cheap(at.step)
+        elif wishes.save or at.seconds >= self._next_save or (every and at.step % every == 0):
+            self._save()
+        if wishes.pause and reason is None:
+            wishes = self._wait_while_paused(wishes)
+        if wishes.stop and reason is None:
+            self._save()
+            return "stopped"
+        return reason
+
+    def _wait_while_paused(self, wishes: Wishes) -> Wishes:
+        self._save()
+        self._emit(events.Paused(self.position.step, True))
+        while wishes.pause and not wishes.stop:
+            time.sleep(POLL_SECONDS)
+            wishes = self._wishes()
+        self._emit(events.Paused(self.position.step, False))
+        return wishes
+
+    def _evaluate(self) -> Reason | None:
+        at, target = self.position, self._settings.target_loss
+        self._settle()
+        at.evaluated_step, at.evaluated_seconds = at.step, at.seconds
+        if not self._validator:
+            return None
+        score = self._validator.sample()
+        if not math.isfinite(score.loss):
+            raise diverged(at.step)
+        improved = at.best_score is None or score.loss < at.best_score[0]
+        at.evaluations_since_best = 0 if improved else at.evaluations_since_best + 1
+        if improved:
+            at.best_step, at.best_score = at.step, score
+        self._emit(_validation(at.step, score, improved))
+        if target and improved and score.loss / score.count <= target:
+            loss = self._validator.whole_loss(score, None, self._control.signalled)
+            if loss is not None and loss <= target:
+                return "target"
+        return self._has_no_gain()
+
+    def _measure_baseline(self) -> None:
+        score = self._validator.sample()
+        self._emit(_validation(0, score, False))
+        self.position.loss_before = self._validator.whole_loss(score, None, self._control.signalled)
+
+    def _conclude(self) -> float | None:
+        """Shows and scores the weights that the run will load."""
+        at = self.position
+        weights = self._keeper.loaded_weights(at)
+        self._sampler.show(self._keeper.best_step(at) or at.step, weights)
+        if not self._validator:
+            return None
+        known = at.best_score if self._keeper.best_step(at) == at.best_step else None
+        score = Score(*known) if known else self._validator.sample(weights)
+        return self._validator.whole_loss(score, weights, self._control.signalled)
+
+    def _save(self) -> None:
+        at = self.position
+        self._settle()
+        self._next_save = at.seconds + _SECONDS_BETWEEN_SAVES
+        if self._keeper.save(at.model_copy(update={"tokens": self._meter.tokens})):
+            self._emit(events.Saved(at.step))
+
+    def _settle(self) -> None:
+        self._meter.stop_clock()
+        self._report()
+
+    def _report(self) -> None:
+        if progress := self._meter.report(self._fraction()):
+            self._emit(progress)
+
+    def _wishes(self) -> Wishes:
+        wishes = self._control.wishes(self._meter.seconds)
+        self.position.seconds = wishes.seconds
+        return wishes
+
+    def _fraction(self) -> float:
+        return schedule.fraction_done(self._settings, self.position.step, self.position.seconds)
+
+    def _is_done(self) -> Reason | None:
+        return "done" if self._fraction() >= 1 else None
+
+    def _has_no_gain(self) -> Reason | None:
+        patience = self._settings.patience
+        return "no_gain" if patience and self.position.evaluations_since_best >= patience else None
+
+    def _steps_per_evaluation(self) -> int:
+        least, most = _STEPS_BETWEEN_EVALUATIONS
+        usual = min(max((self._settings.steps or 0) // _EVALUATIONS, least), most)
+        return self._settings.eval_every or usual
+
+    def _evaluation_is_due(self) -> bool:
+        at, settings = self.position, self._settings
+        if settings.minutes and not settings.eval_every:
+            if at.seconds - at.evaluated_seconds >= 60 * settings.minutes / _EVALUATIONS:
+                return True
+            if not settings.steps:
+                return at.step - at.evaluated_step >= _STEPS_BETWEEN_EVALUATIONS[1]
+        return at.step % self._steps_per_evaluation() == 0
+
+
+def _validation(step: int, score: Score, best: bool) -> events.Validation:
+    return events.Validation(step, score.loss / score.count, score.correct / score.count, best)

@@ -1,0 +1,120 @@
+"""How much memory a run will take, and how to cut its steps so that they fit."""
+
+import re
+from dataclasses import dataclass
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mlxgpt import machine
+from mlxgpt.errors import InputError
+from mlxgpt.model.loss import chunk_rows
+from mlxgpt.model.network import Network
+from mlxgpt.settings import RunSettings
+from mlxgpt.terminal import format_bytes
+from mlxgpt.training.optimizer import Optimizer
+from mlxgpt.training.weights import plan_stacks, trained_weights
+
+_USABLE_SHARE = 0.85  # The estimate is only so good, and the buffer cache needs room too.
+# A few seconds on the slowest Apple GPU; macOS ends work that holds the GPU for much longer.
+_MOST_METAL_FLOP_PER_PASS = 8e12
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    parameters: int
+    trainable_parameters: int
+    estimated_bytes: int
+    limit_bytes: int
+    tokens_per_pass: int
+    checkpointing: bool
+    notes: tuple[str, ...]  # What was changed to make it fit.
+
+
+def compute_dtype(settings: RunSettings) -> mx.Dtype:
+    if settings.precision == "auto":
+        return machine.compute_dtype()
+    return mx.float32 if settings.precision == "float32" else mx.bfloat16
+
+
+def plan_memory(
+    network: Network, settings: RunSettings, shape: tuple[int, int], ranks: int = 1
+) -> MemoryPlan:
+    """For batches of `shape`. Reads only shapes, so the network's weights may be unevaluated."""
+    rows, length = -(-shape[0] // ranks), shape[1]
+    costs, limit = _Costs(network, settings, length), machine.memory_limit()
+    asked = rows_per_pass = -(-rows // settings.accumulate)
+    checkpointing, notes = bool(settings.checkpointing), []
+
+    def needed(count: int) -> int:
+        return costs.total(count * length, checkpointing, accumulates=count < rows or ranks > 1)
+
+    if settings.checkpointing is None and needed(1) > _USABLE_SHARE * limit:
+        checkpointing = True
+        notes.append("Activations are recomputed (gradient checkpointing) to fit in memory.")
+    if needed(1) > limit:
+        raise InputError(
+            f"This run needs about {format_bytes(needed(1))} of memory, and this machine has "
+            f"{format_bytes(limit)} for it. Choose a smaller model or a shorter context; when "
+            "fine-tuning, use LoRA and --bits 4."
+        )
+    if machine.backend() == "metal":
+        most = int(_MOST_METAL_FLOP_PER_PASS / (6 * network.architecture.parameters * length))
+        rows_per_pass = max(min(rows_per_pass, most), 1)
+    while rows_per_pass > 1 and needed(rows_per_pass) > _USABLE_SHARE * limit:
+        rows_per_pass = -(-rows_per_pass // 2)
+    if rows_per_pass < asked:
+        passes = -(-rows // rows_per_pass)
+        rows_per_pass = -(-rows // passes)
+        notes.append(f"Each step is split into {passes} passes, to keep them small and short.")
+    return MemoryPlan(
+        parameters=max(network.architecture.parameters, costs.trained),
+        trainable_parameters=costs.trained,
+        estimated_bytes=needed(rows_per_pass),
+        limit_bytes=limit,
+        tokens_per_pass=rows_per_pass * length,
+        checkpointing=checkpointing,
+        notes=tuple(notes),
+    )
+
+
+class _Costs:
+    """Bytes held at a step's peak."""
+
+    def __init__(self, network: Network, settings: RunSettings, length: int) -> None:
+        self.arch, self.settings, self.length = network.architecture, settings, length
+        self.entry = compute_dtype(settings).size
+        weights = trained_weights(network)
+        stacks = plan_stacks(weights)
+        optimizer = Optimizer(settings, stacks, {})
+        everything = tree_flatten(network.parameters())
+        self.frozen = sum(x.nbytes for name, x in everything if name not in weights)
+        self.trained = sum(stack.size for stack in stacks)
+        self.state = sum(4 * stack.size * len(optimizer.slots(stack)) for stack in stacks)
+        self.largest_stack = max((stack.size for stack in stacks), default=0)
+        self.trained_head = sum(x.size for x in trained_weights(network.head_module).values())
+        # Blocks below the first trained weight keep nothing for a backward pass.
+        blocks = [re.search(r"\.(\d+)\.", name) for name in weights]
+        first = min((int(block[1]) for block in blocks if block), default=0)
+        from_start = any("embed" in name for name in weights)
+        self.backward_layers = self.arch.layers - (0 if from_start else first)
+
+    def total(self, tokens: int, checkpointing: bool, accumulates: bool) -> int:
+        copies = (self.entry < 4) * self.entry * self.trained + accumulates * 4 * self.trained
+        backward = self._activations(tokens, checkpointing) + self._head(tokens)
+        update = 2 * self.entry * self.trained + 12 * self.largest_stack
+        return int(self.frozen + self.state + copies + max(backward, update))
+
+    def _activations(self, tokens: int, checkpointing: bool) -> float:
+        arch, dropout = self.arch, bool(self.settings.dropout)
+        qkv, mlp = sum(arch.qkv_widths), arch.mlp_width * (2 + arch.gated)
+        block = (4 + dropout) * arch.width + 2 * qkv + arch.qkv_widths[0] + mlp
+        # MLX's fused attention keeps no scores; dropout and the CPU do without it.
+        if dropout or machine.backend() == "cpu":
+            block += (1 + dropout) * arch.heads * self.length
+        kept = self.backward_layers * (2 * arch.width if checkpointing else block)
+        return self.entry * tokens * (kept + (2 if checkpointing else 1) * block)
+
+    def _head(self, tokens: int) -> float:
+        rows = min(tokens, chunk_rows(self.arch.vocab_size))
+        return 2 * self.entry * rows * self.arch.vocab_size + (4 + self.entry) * self.trained_head

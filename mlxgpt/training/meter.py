@@ -1,0 +1,90 @@
+"""Collects steps' results one step late, so that the device always has the next one to work on."""
+
+import math
+import time
+from collections import deque
+from dataclasses import dataclass
+from statistics import fmean
+
+import mlx.core as mx
+
+from mlxgpt import machine
+from mlxgpt.errors import MlxgptError
+from mlxgpt.runs.events import Progress
+
+_SECONDS_PER_REPORT = 0.5
+_LEAST_REPORTS = 200  # So that a short, fast run still draws a curve.
+
+
+@dataclass(frozen=True)
+class StartedStep:
+    step: int
+    tokens: int
+    learning_rate: float
+    loss: mx.array
+    grad_norm: mx.array
+
+
+def diverged(step: int) -> MlxgptError:
+    return MlxgptError(
+        f"Training diverged at step {step}: the loss or its gradient is not finite. Nothing from "
+        "that step on was saved. Train again with a lower --learning-rate."
+    )
+
+
+class Meter:
+    """`seconds` counts only time spent in steps."""
+
+    def __init__(self, tokens: int, seconds: float, fraction: float) -> None:
+        self.tokens, self.seconds = tokens, seconds
+        self._running: deque[StartedStep] = deque()
+        self._finished: list[StartedStep] = []
+        self._clock: float | None = None
+        self._reports = deque([(tokens, seconds, fraction)], maxlen=40)
+
+    def start_clock(self) -> None:
+        self._clock = self._clock or time.perf_counter()
+
+    def add(self, started: StartedStep) -> None:
+        self._running.append(started)
+        self._wait(leave=1)
+
+    def stop_clock(self) -> None:
+        """Waits for every step, so that nothing is evaluated or saved past a diverged one."""
+        self._wait(leave=0)
+        self._clock = None
+
+    def report(self, fraction: float) -> Progress | None:
+        """The steps since the last report, if one is due or the clock is stopped."""
+        _, seconds, reported = self._reports[-1]
+        due = self.seconds - seconds >= _SECONDS_PER_REPORT or self._clock is None
+        if not self._finished or not (due or fraction - reported >= 1 / _LEAST_REPORTS):
+            return None
+        steps, self._finished = self._finished, []
+        # The first report's span holds the compilation, so later rates start after it.
+        since_tokens, since_seconds, since_fraction = self._reports[len(self._reports) > 1]
+        self._reports.append((self.tokens, self.seconds, fraction))
+        taken = max(self.seconds - since_seconds, 1e-9)
+        return Progress(
+            step=steps[-1].step,
+            loss=fmean(float(step.loss) for step in steps),
+            learning_rate=steps[-1].learning_rate,
+            grad_norm=fmean(float(step.grad_norm) for step in steps),
+            tokens=self.tokens,
+            tokens_per_second=(self.tokens - since_tokens) / taken,
+            memory_bytes=machine.memory_in_use(),
+            fraction=fraction,
+            seconds=self.seconds,
+            seconds_left=(1 - fraction) * taken / max(fraction - since_fraction, 1e-9),
+        )
+
+    def _wait(self, leave: int) -> None:
+        while len(self._running) > leave:
+            step = self._running.popleft()
+            if not math.isfinite(float(step.loss) + float(step.grad_norm)):
+                raise diverged(step.step)
+            self.tokens += step.tokens
+            self._finished.append(step)
+        if self._clock is not None:
+            now = time.perf_counter()
+            self.seconds, self._clock = self.seconds + now - self._clock, now

@@ -1,0 +1,118 @@
+"""Chooses every setting of a from-scratch run that the user left open."""
+
+import math
+
+from pydantic import ValidationError
+
+from mlxgpt import machine, teachable
+from mlxgpt.architecture import Architecture, Rope
+from mlxgpt.errors import InputError
+from mlxgpt.notices import notice
+from mlxgpt.presets import PRESETS, fitting_preset
+from mlxgpt.settings import TrainSettings
+from mlxgpt.training.job import completed
+from mlxgpt.validation import explain_invalid
+
+LEAST_TOKENS = 40
+_MOST_CHARACTERS_FOR_CHAR = 2_000_000  # Past this, word pieces learn more in the same time.
+_MOST_CHAR_VOCABULARY = 16_384
+_MOST_EPOCHS = 12  # With dropout, about where a small corpus stops giving.
+_LEAST_STEPS = 150
+
+
+def with_size(settings: TrainSettings, characters: int) -> TrainSettings:
+    """The choices that come before tokenizing."""
+    settings = settings.with_defaults(preset=fitting_preset(characters, machine.backend() != "cpu"))
+    assert settings.preset
+    preset = PRESETS[settings.preset]
+    by_pieces = settings.vocab_size or characters > _MOST_CHARACTERS_FOR_CHAR
+    settings = settings.with_defaults(tokenizer="bpe" if by_pieces else "char")
+    width = settings.width or preset.width
+    return settings.with_defaults(
+        vocab_size=preset.vocab_size if settings.tokenizer == "bpe" else _MOST_CHAR_VOCABULARY,
+        architecture="qwen3",
+        layers=preset.layers,
+        width=width,
+        heads=max(width // (settings.head_dim or preset.head_dim), 1),
+        context=preset.context,
+        validation_split=0.1,
+    )
+
+
+def with_budget(settings: TrainSettings, tokens: int) -> TrainSettings:
+    """The choices that follow from the number of training tokens."""
+    assert settings.preset and settings.context
+    preset, context = PRESETS[settings.preset], min(settings.context, tokens // 2)
+    if context < settings.context:
+        notice(f"With {tokens:,} tokens to train on, the context is cut to {context}.")
+    budget = min(preset.tokens, _MOST_EPOCHS * tokens)
+    rows = preset.batch_size * preset.context // context
+    settings = settings.model_copy(update={"context": context}).with_defaults(
+        batch_size=max(min(rows, budget // (_LEAST_STEPS * context)), min(rows, 4), 1)
+    )
+    assert settings.batch_size
+    per_step = settings.batch_size * context
+    if not (settings.steps or settings.epochs or settings.minutes):
+        settings = settings.with_defaults(steps=max(budget // per_step, _LEAST_STEPS), patience=4)
+    planned = settings.epochs or (settings.steps * per_step if settings.steps else budget) / tokens
+    muon = settings.optimizer != "adamw"
+    settings = settings.with_defaults(
+        optimizer="muon",
+        learning_rate=preset.learning_rate if muon else 0.4 / (settings.width or 1),
+        warmup_steps=10 if muon else None,
+        weight_decay=preset.weight_decay if muon else 0.1,
+        beta1=0.8 if muon else 0.9,
+        average=preset.average,
+        dropout=_dropout(planned),
+    )
+    return completed(settings, tokens / per_step)
+
+
+def rate_scales(settings: TrainSettings, tied: bool) -> dict[str, float]:
+    """An untied embedding's entries are near 1, far larger than a matrix's, so it moves faster."""
+    if settings.optimizer == "muon":
+        return {"embedding": 0.3 if tied else 5.0, "head": 0.2, "vector": 0.5}
+    return {"embedding": 1.0 if tied else 20.0}
+
+
+def architecture_of(settings: TrainSettings, vocab_size: int) -> Architecture:
+    try:
+        return _architecture(settings, vocab_size)
+    except ValidationError as error:
+        raise InputError(explain_invalid(error)) from None
+
+
+def _architecture(settings: TrainSettings, vocab_size: int) -> Architecture:
+    family, width, heads = settings.architecture, settings.width, settings.heads
+    assert family and width and heads and settings.layers and settings.context
+    size = {"context": settings.context, "layers": settings.layers, "width": width, "heads": heads}
+    if family in teachable.FAMILIES:
+        if settings.kv_heads not in (None, heads) or settings.head_dim not in (
+            None,
+            width // heads,
+        ):
+            raise InputError(f"--kv-heads and --head-dim cannot be chosen in {family}")
+        return teachable.teachable_architecture(
+            family, vocab_size=vocab_size, mlp_width=settings.mlp_width, **size
+        )
+    if settings.head_dim is None and width % (2 * heads):
+        raise InputError(f"--width {width} does not split into {heads} heads of even size")
+    head_dim, gated = settings.head_dim or width // heads, family == "qwen3"
+    return Architecture(
+        family=family,
+        vocab_size=vocab_size,
+        kv_heads=settings.kv_heads or heads,
+        head_dim=head_dim,
+        # Either way about 8 × width² weights, in multiples of 64 so that they can be quantized.
+        mlp_width=settings.mlp_width or (math.ceil(width / 24) * 64 if gated else 4 * width),
+        activation="silu" if gated else "relu2",
+        gated=gated,
+        qk_norm="rms" if gated else None,
+        rope=Rope(dims=head_dim),
+        **size,
+    )
+
+
+def _dropout(epochs: float) -> float:
+    """None while the data is new; more the more often it is repeated."""
+    return 0.0 if epochs < 4 else round(min(0.06 * math.log2(epochs), 0.3), 2)

@@ -1,0 +1,76 @@
+"""What a run's record says of its settings and data, written at the start and checked on resuming."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from mlxgpt.data.examples import fingerprint
+from mlxgpt.errors import InputError
+from mlxgpt.files import atomic_path
+from mlxgpt.runs.folder import Run, RunRecord, require_free
+from mlxgpt.tokenizer import Tokenizer
+from mlxgpt.training.job import Settings
+from mlxgpt.validation import as_key, explain_invalid
+
+
+def create_run(out: Path, record: RunRecord, tokenizer: Tokenizer) -> Run:
+    """The folder appears whole or not at all."""
+    require_free(out)
+    place = out.resolve()
+    if place.is_dir():  # Empty, and perhaps a mount point or the working directory.
+        run = Run.create(out, record)
+        tokenizer.save(run.tokenizer_dir)
+        return run
+    try:
+        with atomic_path(place) as partial:
+            tokenizer.save(Run.create(partial, record).tokenizer_dir)
+    except OSError:
+        require_free(out)  # Names the cause if another process got there first.
+        raise
+    return Run(out)
+
+
+def recorded_settings(run: Run, kind: type[Settings]) -> Settings:
+    try:
+        return kind.model_validate(run.record.settings)
+    except ValidationError as error:
+        raise InputError(
+            f"{run.record_path} is damaged: {explain_invalid(error, as_key)}"
+        ) from None
+
+
+def describe_data(paths: Sequence[Path], out: Path) -> dict[str, Any]:
+    """The part of `RunRecord.data` that finds the same data again."""
+    return {
+        "paths": [str(path.resolve()) for path in paths],
+        "paths_from_run": [os.path.relpath(path.resolve(), out.resolve()) for path in paths],
+        "fingerprint": fingerprint(paths),
+    }
+
+
+def recorded_data(run: Run) -> list[Path]:
+    """The run's data: where it was, or beside the run as before if the two moved together."""
+    data = run.record.data
+    original = [Path(path) for path in data.get("paths", [])]
+    beside = [(run.path / path).resolve() for path in data.get("paths_from_run", [])]
+    present = [paths for paths in (original, beside) if paths and all(p.exists() for p in paths)]
+    for paths in present:
+        if fingerprint(paths) == data.get("fingerprint"):
+            return paths
+    names = ", ".join(map(str, original))
+    cause = "has changed since the run began" if present else "is no longer there"
+    raise InputError(f"The data ({names}) {cause}. Give the original's place with --data.")
+
+
+def move_data(run: Run, paths: Sequence[Path]) -> None:
+    data, found = run.record.data, describe_data(paths, run.path)
+    if found["fingerprint"] != data.get("fingerprint"):
+        names = ", ".join(map(str, paths))
+        raise InputError(
+            f"{names} is not the data that {run.path} was trained on. To go on with other data, "
+            "use `mlxgpt finetune`."
+        )
+    run.update_record(data=data | found)

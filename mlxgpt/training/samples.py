@@ -1,0 +1,35 @@
+"""Text from the model as it learns."""
+
+import time
+
+from mlxgpt.infer.model import Model
+from mlxgpt.runs.events import Sample
+from mlxgpt.training.job import Callback, Job
+from mlxgpt.training.step import Stepper
+from mlxgpt.training.weights import Tensors
+
+_MOST_SHARE_OF_TIME = 0.03
+
+
+class Sampler:
+    """With no callback it does nothing."""
+
+    def __init__(self, job: Job, stepper: Stepper, emit: Callback | None) -> None:
+        self._job, self._stepper, self._emit = job, stepper, emit
+        self._affordable_at = 0.0
+
+    def show_if_cheap(self, step: int) -> None:
+        if self._job.settings.prompt is not None or time.monotonic() >= self._affordable_at:
+            self.show(step)
+
+    def show(self, step: int, weights: Tensors | None = None) -> None:
+        job, start = self._job, time.monotonic()
+        if self._emit is None or not job.sample_tokens:
+            return
+        self._stepper.lend(weights)
+        prompt = job.sample_prompt if job.settings.prompt is None else job.settings.prompt
+        text = Model(job.bundle).generate(
+            prompt, max_tokens=job.sample_tokens, seed=job.settings.seed
+        )
+        self._emit(Sample(step, prompt, text))
+        self._affordable_at = start + (time.monotonic() - start) / _MOST_SHARE_OF_TIME

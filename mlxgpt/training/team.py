@@ -1,0 +1,67 @@
+"""The processes that train one run together. Started without `mlx.launch`, the team is one."""
+
+import io
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxgpt.data.batch import Batch
+from mlxgpt.errors import MlxgptError
+from mlxgpt.runs.folder import Run
+
+
+class Team:
+    def __init__(self) -> None:
+        self._group = mx.distributed.init()
+        self.rank, self.size = self._group.rank(), self._group.size()
+        self.leads = self.rank == 0  # Only the leader reads and writes the run folder.
+
+    def share(self, batch: Batch) -> Batch:
+        return batch.rows(slice(self.rank, None, self.size))
+
+    def sum(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+        if self.size == 1:
+            return list(arrays)
+        totals: list[mx.array] = []
+        for array in arrays:
+            # Every rank must send in the same order, whatever order its own graph would choose.
+            array = mx.depends(array, totals[-1]) if totals else array
+            totals.append(mx.distributed.all_sum(array, group=self._group))
+        return totals
+
+    def add_up(self, *numbers: float) -> list[float]:
+        if self.size == 1:
+            return list(numbers)
+        return [float(x) for x in np.array(self.sum([mx.array(numbers, mx.float32)])[0])]
+
+    def from_leader(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+        return self.sum(arrays if self.leads else [mx.zeros_like(array) for array in arrays])
+
+    def bytes_from_leader(self, content: bytes) -> bytes:
+        if self.size == 1:
+            return content
+        (size,) = self.from_leader([mx.array([len(content)])])
+        padded = np.frombuffer(content.ljust(int(size.item()) + 1, b"\0"), np.uint8)
+        return bytes(np.array(self.from_leader([mx.array(padded)])[0])[:-1])
+
+    def send_description(self, run: Run | None) -> None:
+        """The leader's half of `receive_description`. None says that it could not start."""
+        if self.size == 1:
+            return
+        content = io.BytesIO()
+        if run is not None:
+            with zipfile.ZipFile(content, "w") as archive:
+                for path in (run.record_path, *run.tokenizer_dir.glob("*")):
+                    archive.write(path, path.relative_to(run.path))
+        self.bytes_from_leader(content.getvalue())
+
+    def receive_description(self, folder: Path) -> Run:
+        """A copy of the leader's settings and tokenizer, so that machines share no disk."""
+        if not (content := self.bytes_from_leader(b"")):
+            raise MlxgptError("The first process could not start the run.")
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            archive.extractall(folder)
+        return Run.open(folder)

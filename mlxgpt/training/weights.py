@@ -1,0 +1,66 @@
+"""The trained weights, stacked by shape.
+
+A LoRA run trains hundreds of small matrices. Stacked, they are cast, measured and updated in a
+few dispatches, and Muon orthogonalizes a whole stack in one batch.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+Role = Literal["matrix", "embedding", "head", "vector"]
+Tensors = dict[str, mx.array]
+
+MOST_STACKED_ENTRIES = 2**25  # Keeps the optimizer's temporaries, and Metal's buffers, modest.
+
+
+@dataclass(frozen=True)
+class Stack:
+    role: Role
+    shape: tuple[int, ...]
+    names: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.names) * prod(self.shape)
+
+
+def trained_weights(network: nn.Module) -> Tensors:
+    return dict(tree_flatten(network.trainable_parameters()))
+
+
+def plan_stacks(weights: Mapping[str, mx.array]) -> list[Stack]:
+    alike: dict[tuple[Role, tuple[int, ...]], list[str]] = defaultdict(list)
+    for name in sorted(weights):
+        alike[_role(name, weights[name]), weights[name].shape].append(name)
+    stacks = []
+    for (role, shape), names in alike.items():
+        most = max(MOST_STACKED_ENTRIES // prod(shape), 1)
+        stacks += [
+            Stack(role, shape, tuple(names[i : i + most])) for i in range(0, len(names), most)
+        ]
+    return stacks
+
+
+def stacked(stack: Stack, tensors: Mapping[str, mx.array], prefix: str = "") -> mx.array:
+    return mx.stack([tensors[prefix + name].astype(mx.float32) for name in stack.names])
+
+
+def unstacked(stack: Stack, array: mx.array) -> Tensors:
+    """Views, not copies; and the gradient of one split is one concatenation."""
+    parts = mx.split(array, len(stack.names)) if len(stack.names) > 1 else [array]
+    return {name: part.squeeze(0) for name, part in zip(stack.names, parts, strict=True)}
+
+
+def _role(name: str, weight: mx.array) -> Role:
+    if weight.ndim != 2:
+        return "vector"
+    if "embed" in name:
+        return "embedding"
+    return "head" if name.startswith("output.") or "lm_head" in name else "matrix"
