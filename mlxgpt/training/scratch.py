@@ -41,6 +41,7 @@ class _Text:
     train: Ids
     held_out: Ids
     is_chat: bool
+    has_markers: bool  # One text alone has no marks of its start and end.
 
 
 def train(
@@ -95,7 +96,12 @@ def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
         kind="train",
         settings=settings.model_dump(mode="json", exclude={"out"}),
         architecture=architecture.model_dump(mode="json"),
-        data=describe_data(paths, out) | {"chat": text.is_chat, "tokenizer": tokenizer.fingerprint},
+        data=describe_data(paths, out)
+        | {
+            "chat": text.is_chat,
+            "has_markers": text.has_markers,
+            "tokenizer": tokenizer.fingerprint,
+        },
     )
     return create_run(out, record, tokenizer), job
 
@@ -126,11 +132,14 @@ def _tokenize(
 ) -> _Text:
     corpus = load_corpus(paths, settings, tokenizer)
     ids, is_chat = corpus.ids, corpus.description.conversations > 0
+    has_markers = is_chat or corpus.description.documents > 1
     if held_out_paths:
-        text = _Text(ids, load_corpus(held_out_paths, settings, tokenizer).ids, is_chat)
+        text = _Text(
+            ids, load_corpus(held_out_paths, settings, tokenizer).ids, is_chat, has_markers
+        )
     else:
         cut = int(len(ids) * (1 - (settings.validation_split or 0)))
-        text = _Text(ids[:cut], ids[cut:], is_chat)
+        text = _Text(ids[:cut], ids[cut:], is_chat, has_markers)
     if len(ids) < recipe.LEAST_TOKENS or len(text.train) < recipe.LEAST_TOKENS // 2:
         raise InputError(
             f"The data is too short: found {len(ids)} tokens, and training needs at least "
