@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxgpt.data.batch import UNSCORED, Batch
+from mlxgpt.data.example import Conversation
 
 LENGTH_STEP = 32
 MOST_SHAPES = 5  # Each is compiled once, and keeps buffers of its own sizes.
@@ -27,6 +28,7 @@ class Encoded:
 
     inputs: NDArray[np.int32]
     targets: NDArray[np.int32]
+    conversation: Conversation | None = None  # What it was made from, unless that was text.
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -81,7 +81,7 @@ class ExampleEncoder:
             self.losses.cut.append(example.source)
         targets = np.full(learned[-1] + 1, UNSCORED, np.int32)  # What follows teaches nothing.
         targets[learned] = tokens[learned + 1]
-        return Encoded(tokens[: len(targets)], targets)
+        return Encoded(tokens[: len(targets)], targets, example)
 
     def _documents(self, examples: Sequence[Example]) -> list[Tokens]:
         texts = [example for example in examples if isinstance(example, Text)]

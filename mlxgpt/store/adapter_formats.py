@@ -38,9 +38,18 @@ def style_of(config: Config) -> Style:
     return "peft" if "peft_type" in config else "mlx"
 
 
+def named_base(config: Config) -> str | None:
+    name = config.get("base_model_name_or_path") or config.get("model")
+    return name if isinstance(name, str) else None
+
+
+def rank_and_alpha(config: Config, folder: Path) -> tuple[int, float]:
+    return (_peft_scale if style_of(config) == "peft" else _mlx_scale)(config, folder)
+
+
 def decode(config: Config, tensors: Tensors, network: Network, folder: Path) -> Adapter:
     style = style_of(config)
-    rank, alpha = (_peft_scale if style == "peft" else _mlx_scale)(config, folder)
+    rank, alpha = rank_and_alpha(config, folder)
     unread, factors = dict(tensors), {}
     tables = _tables(network)
     for name, module in _module_names(network, style).items():

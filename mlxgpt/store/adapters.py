@@ -12,10 +12,10 @@ from mlxgpt.model.lora import Adapters
 from mlxgpt.model.tuning import restore_adapter
 from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run, is_run
-from mlxgpt.store.adapter_formats import WEIGHT_FILES, Style, decode, encode, style_of
+from mlxgpt.store.adapter_formats import WEIGHT_FILES, Style, decode, encode, named_base, style_of
 from mlxgpt.store.bundle import Bundle
+from mlxgpt.store.checkpoints import choose_checkpoint
 from mlxgpt.store.locate import ADAPTER_CONFIG
-from mlxgpt.store.run_model import _read_checkpoint
 from mlxgpt.store.weight_files import read_tensors
 
 # Our own facts go in the weight file's metadata, where the other libraries do not look.
@@ -78,24 +78,24 @@ def _load(bundle: Bundle, folder: Path, name: str) -> bool:
 
 def _load_run(bundle: Bundle, run: Run, name: str) -> bool:
     record = run.record
-    if not _is_lora_run(run.path):
+    if not is_lora_run(run.path):
         raise InputError(
             f"{run.path} is not a LoRA run, so it has no adapter. Open it as the model."
         )
     _require_base(bundle, (record.base or {}).get("digest"), run.path)
     settings = FinetuneSettings.gather(record.settings)
-    restore_adapter(bundle.network, settings, _read_checkpoint(run, None)[2], name)
+    restore_adapter(bundle.network, settings, choose_checkpoint(run).tensors(), name)
     return bool(record.data.get("chat"))
 
 
-def _is_lora_run(path: Path | str) -> bool:
+def is_lora_run(path: Path | str) -> bool:
     return is_run(path) and Run(path).record.settings.get("method") == "lora"
 
 
 def _base_pin(bundle: Bundle) -> dict[str, Any]:
     """The model that is left when the adapters are detached."""
     source = bundle.origin.source
-    return (_is_lora_run(source) and Run(source).record.base) or bundle.origin.pin()
+    return (is_lora_run(source) and Run(source).record.base) or bundle.origin.pin()
 
 
 def _require_base(bundle: Bundle, digest: object, path: Path) -> None:
@@ -108,8 +108,8 @@ def _require_base(bundle: Bundle, digest: object, path: Path) -> None:
 
 def _mention_other_base(bundle: Bundle, config: dict[str, Any], folder: Path) -> None:
     """Other libraries record only a name, and copies of one model go by many."""
-    named = config.get("base_model_name_or_path") or config.get("model")
-    if isinstance(named, str) and Path(named).name != Path(_base_pin(bundle)["source"]).name:
+    named = named_base(config)
+    if named and Path(named).name != Path(_base_pin(bundle)["source"]).name:
         notice(
             f"{folder} was trained on {named:.200}. It suits {bundle.name} only if that is a copy."
         )

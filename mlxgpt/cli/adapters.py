@@ -1,0 +1,42 @@
+"""`mlxgpt adapters`"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.table import Table
+
+from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.errors import InputError
+from mlxgpt.runs.folder import RUNS_ROOT
+from mlxgpt.terminal import one_line
+
+
+def adapters(
+    folder: Path = RUNS_ROOT, /, *, json: Annotated[bool, Parameter(negative=())] = False
+) -> None:
+    """List LoRA adapters by base model. `--adapter PATH` attaches one, and `export` merges it.
+
+    Parameters
+    ----------
+    folder
+        Holds LoRA runs, and adapters from mlx-lm or PEFT.
+    json
+        Print a JSON list.
+    """
+    from mlxgpt.store.adapter_list import list_adapters
+
+    if folder != RUNS_ROOT and not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    found = list_adapters(folder)
+    if json:
+        print_json([asdict(entry) for entry in found])
+    elif found:
+        table = Table("Base", "Adapter", "Format", "Rank", "Alpha", box=None, pad_edge=False)
+        for entry in found:
+            cells = entry.base, entry.path, entry.format, entry.rank, f"{entry.alpha:g}"
+            table.add_row(*(one_line(str(cell)) for cell in cells))
+        stdout.print(table, width=None if stdout.is_terminal else 1000, crop=False)
+    else:
+        stderr.print(f"No adapters in {one_line(str(folder))}. Make one with `mlxgpt finetune`.")

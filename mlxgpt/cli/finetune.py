@@ -1,0 +1,79 @@
+"""`mlxgpt finetune`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+from rich import box
+from rich.table import Table
+
+from mlxgpt.cli.output import stdout
+from mlxgpt.finetune_settings import FinetuneSettings
+from mlxgpt.terminal import one_line, printable
+
+if TYPE_CHECKING:
+    from mlxgpt.training.job import Result
+
+_SHOWN_CHARACTERS = 400
+
+
+def finetune(
+    model: str,
+    /,
+    *data: Path,
+    config: Path | None = None,
+    json: Annotated[bool, Parameter(negative=())] = False,
+    settings: Annotated[FinetuneSettings | None, Parameter(name="*")] = None,
+) -> None:
+    """Teach an existing model your examples. Whatever you leave out is chosen from the data.
+
+    Parameters
+    ----------
+    model
+        A hub name, a model folder, a run or a TeachableLLM zip.
+    data
+        Files or folders of conversations or plain text.
+    config
+        A TOML file of these same options. Flags win over it.
+    json
+        Print the result as JSON.
+    """
+    from mlxgpt.cli.progress import ProgressDisplay
+    from mlxgpt.cli.training_report import report
+    from mlxgpt.training import finetune as tuning
+
+    options = settings.model_dump(exclude_unset=True) if settings else {}
+    with ProgressDisplay() as on_event:
+        result = tuning.finetune(model, data, on_event=on_event, config=config, **options)
+    if not json:
+        show_change(result)
+    report(result, json)
+
+
+def show_change(result: "Result") -> None:
+    """The base and the tuned model side by side, once a fine-tuning run has finished."""
+    from mlxgpt.runs.folder import Run
+    from mlxgpt.training.finetune_comparison import compare_answers
+
+    if not result.leads or result.reason == "stopped":
+        return
+    answers = compare_answers(Run.open(result.run))
+    table = Table("", "Before", "After", box=box.SIMPLE_HEAD, pad_edge=False, expand=True)
+    table.columns[1].ratio = table.columns[2].ratio = 1
+    if result.val_loss_before is not None and result.val_loss is not None:
+        table.add_row("Held-out loss", f"{result.val_loss_before:.3f}", f"{result.val_loss:.3f}")
+    table.add_row("Answer", printable(answers.before), printable(answers.after))
+    label = "Held-out prompt" if answers.held_out else "Prompt"
+    stdout.print(f"\n{label}: {_brief(answers.prompt)}")
+    if answers.expected is not None:
+        stdout.print(f"In your data: {_brief(answers.expected)}")
+    stdout.print(table)
+    if result.best_step and result.best_step < 0.6 * result.steps:
+        stdout.print(
+            f"Held-out loss was lowest at step {result.best_step:,}, so that is what the run loads. "
+            "`--checkpoint latest` recalls your own examples better."
+        )
+
+
+def _brief(text: str) -> str:
+    return one_line(text[:_SHOWN_CHARACTERS]) + "…" * (len(text) > _SHOWN_CHARACTERS)

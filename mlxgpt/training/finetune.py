@@ -1,0 +1,101 @@
+"""Fine-tuning an existing model on examples."""
+
+from pathlib import Path
+from typing import Any
+
+from mlxgpt.data.discovery import Paths, as_paths
+from mlxgpt.errors import InputError
+from mlxgpt.finetune_settings import FinetuneSettings
+from mlxgpt.model.gpt import GPT
+from mlxgpt.model.quantize import quantize
+from mlxgpt.notices import notice
+from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free
+from mlxgpt.store.bundle import Bundle, Origin
+from mlxgpt.store.families import FAMILIES
+from mlxgpt.store.open import describe_model, open_model, open_pinned, open_tokenizer
+from mlxgpt.store.run_model import run_tokenizer
+from mlxgpt.training.conduct import conduct
+from mlxgpt.training.finetune_job import Material, build_tuning
+from mlxgpt.training.job import Callback, Job, Result
+from mlxgpt.training.memory import compute_dtype, plan_memory
+from mlxgpt.training.recorded import create_run, describe_data, recorded_data, recorded_settings
+from mlxgpt.training.scratch import Estimate
+
+
+def finetune(
+    model: str | Path,
+    data: Paths,
+    *,
+    on_event: Callback | None = None,
+    config: str | Path | None = None,
+    **options: Any,
+) -> Result:
+    """Fine-tune a run, a model folder, a hub name or a TeachableLLM zip on files or folders.
+
+    The options are the fields of `FinetuneSettings`, laid over those in the TOML file `config`.
+    """
+    settings, paths = FinetuneSettings.gather(options, config), _required(data)
+    return conduct(lambda: _begin(model, paths, settings), reopen, on_event)
+
+
+def plan_finetune(model: str | Path, data: Paths, **options: Any) -> Estimate:
+    """What `finetune` would do, without fetching weights or writing a run."""
+    settings = FinetuneSettings.gather(options)
+    material = Material.read(_required(data), settings)
+    job = build_tuning(_stand_in(model, settings), material, settings).job
+    memory = plan_memory(job.bundle.network, job.settings, job.batches.largest_shape)
+    return Estimate(job.description, job.settings.steps, memory)
+
+
+def reopen(run: Run) -> Job:
+    settings = recorded_settings(run, FinetuneSettings)
+    material = Material.read(recorded_data(run), settings)
+    return build_tuning(open_base(run), material, settings).job
+
+
+def open_base(run: Run) -> Bundle:
+    """The model that the run started from, with the run's tokenizer and template."""
+    settings, record = recorded_settings(run, FinetuneSettings), run.record
+    dtype = compute_dtype(settings)
+    base = open_pinned(record.base or {}, dtype=dtype, bits=settings.bits, beside=run.path)
+    base.tokenizer, base.is_chat = run_tokenizer(run), bool(record.data.get("chat"))
+    base.name = record.data.get("base_name", base.name)
+    return base
+
+
+def _begin(model: str | Path, paths: list[Path], settings: FinetuneSettings) -> tuple[Run, Job]:
+    out = settings.out or default_run_path(paths[0].resolve().stem)
+    require_free(out)
+    material, place = Material.read(paths, settings), describe_data(paths, out)
+    base = open_model(model, dtype=compute_dtype(settings), bits=settings.bits)
+    tuning = build_tuning(base, material, settings)
+    job, tuned = tuning.job, tuning.job.bundle
+    plan_memory(tuned.network, job.settings, job.batches.largest_shape)  # Refuses before writing.
+    for note in tuning.notes:
+        notice(note)
+    facts = {"chat": tuned.is_chat, "tokenizer": tuned.tokenizer.fingerprint}
+    record = RunRecord(
+        kind="finetune",
+        settings=job.settings.model_dump(mode="json", exclude={"out"}),
+        base=base.origin.pin(),
+        data=place | facts | {"base_name": base.name, "trial": tuning.trial},
+    )
+    return create_run(out, record, tuned.tokenizer), job
+
+
+def _required(data: Paths) -> list[Path]:
+    if not (paths := as_paths(data)):
+        raise InputError("Give the files or folders that hold your examples, after the model.")
+    return paths
+
+
+def _stand_in(model: str | Path, settings: FinetuneSettings) -> Bundle:
+    """A model of the right shapes, whose weights are never computed."""
+    architecture, dtype = describe_model(model), compute_dtype(settings)
+    if architecture.family not in FAMILIES:  # Only its weights tell its shapes.
+        return open_model(model, dtype=dtype, bits=settings.bits)
+    network, tokenizer = GPT(architecture), open_tokenizer(model)
+    network.set_dtype(dtype)
+    if settings.bits:
+        quantize(network, settings.bits)
+    return Bundle(network, tokenizer, str(model), tokenizer.has_chat_template, Origin(str(model)))

@@ -1,0 +1,99 @@
+"""What a fine-tuning run does unless told otherwise, chosen from the data and the model."""
+
+import math
+from collections.abc import Sequence
+
+from mlxgpt.architecture import Architecture
+from mlxgpt.data.example import Example, Text
+from mlxgpt.data.tuning_data import is_one_text
+from mlxgpt.errors import InputError
+from mlxgpt.finetune_settings import FinetuneSettings
+from mlxgpt.tokenizer.base import Tokenizer
+from mlxgpt.tokenizer.byte_level import ROLE_TOKENS
+from mlxgpt.training.job import completed
+
+# A small set is usually a list of facts. One held out could never be learned, and the step that
+# guesses it best comes long before the rest are learned.
+FEWEST_TO_HOLD_OUT = 100
+
+_MOST_HELD_OUT = 500
+_CONVERSATION_TOKENS, _TEXT_TOKENS = 4096, 512
+_RANK = 16
+_FEWEST_STEPS = 30
+_RATES = {"lora": 1e-3, "last": 3e-4, "full": 6e-5}  # For a short run at a width of 1,024.
+
+
+def for_data(
+    settings: FinetuneSettings, examples: Sequence[Example], architecture: Architecture
+) -> FinetuneSettings:
+    """The choices that must be made before the examples are tokenized."""
+    context = architecture.context
+    if settings.max_length and settings.max_length > context:
+        raise InputError(
+            f"--max-length {settings.max_length} is over the model's {context:,} tokens."
+        )
+    count = len(examples)
+    only_text = all(isinstance(example, Text) for example in examples)
+    if is_one_text(examples) or (only_text and _is_long(examples) and count < FEWEST_TO_HOLD_OUT):
+        share = 0.1
+    else:
+        share = min(0.05, _MOST_HELD_OUT / count) if count >= FEWEST_TO_HOLD_OUT else 0.0
+    return settings.with_defaults(
+        max_length=min(_TEXT_TOKENS if only_text else _CONVERSATION_TOKENS, context),
+        validation_split=share,
+    )
+
+
+def for_method(
+    settings: FinetuneSettings, architecture: Architecture, tokenizer: Tokenizer
+) -> FinetuneSettings:
+    if settings.method == "last":
+        settings = settings.with_defaults(blocks=max(architecture.layers // 4, 1))
+    if settings.method == "lora":
+        settings = settings.with_defaults(rank=_RANK, lora_dropout=0.0)
+        settings = settings.with_defaults(alpha=float(settings.rank or _RANK))
+    # A model trained here has tokens for roles and for the end that it may never have met, and
+    # only the embedding and the head can give them a meaning.
+    is_ours = all(token in tokenizer.special_ids for token in ROLE_TOKENS.values())
+    if is_ours and settings.method != "full" and not settings.targets:
+        settings = settings.model_copy(update={"targets": ("*",)})
+    return settings
+
+
+def batch_size(examples: int, mean_tokens: float) -> int:
+    """Small sets need many steps more than they need quiet gradients."""
+    usual = 4 if examples < 200 else 8 if examples < 2000 else 16
+    return max(min(usual, round(4096 / mean_tokens)), 1)
+
+
+def for_schedule(
+    settings: FinetuneSettings, examples: int, steps_per_epoch: int, width: int, validates: bool
+) -> FinetuneSettings:
+    if not (settings.steps or settings.epochs or settings.minutes):
+        epochs = min(math.ceil(math.sqrt(3000 / examples)), 20)  # 16 for a dozen, 1 from 3,000.
+        settings = settings.with_defaults(steps=max(epochs * steps_per_epoch, _FEWEST_STEPS))
+    steps = completed(settings, steps_per_epoch).steps
+    settings = settings.with_defaults(learning_rate=_learning_rate(settings, steps, width))
+    if steps and steps < 500 and validates:
+        settings = settings.with_defaults(eval_every=max(steps // 10, 5))
+    return completed(settings, steps_per_epoch)
+
+
+def rate_scales(settings: FinetuneSettings, width: int) -> dict[str, float]:
+    """Makes Muon's steps about as long as AdamW's, so that one learning rate suits both."""
+    return {"matrix": 0.2 * math.sqrt(width)} if settings.optimizer == "muon" else {}
+
+
+def _learning_rate(settings: FinetuneSettings, steps: int | None, width: int) -> float:
+    """Wider models and longer runs take smaller steps."""
+    rate = _RATES[settings.method] * min(max((100 / (steps or 1000)) ** 0.25, 0.4), 1)
+    if settings.method == "lora":
+        rate *= math.sqrt(1024 / width * _RANK / (settings.alpha or _RANK))
+    else:
+        rate *= 1024 / width
+    return float(f"{rate:.2g}")
+
+
+def _is_long(texts: Sequence[Example]) -> bool:
+    characters = sum(len(text.text) for text in texts if isinstance(text, Text))
+    return characters > 50_000

@@ -1,0 +1,142 @@
+"""From a base model and examples to a job for the training loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from mlxgpt import machine
+from mlxgpt.data.examples import Conversation, Example, read_examples, split_paths
+from mlxgpt.data.packing import Encoded, ExampleBatches
+from mlxgpt.data.tuning_data import ExampleEncoder
+from mlxgpt.errors import InputError
+from mlxgpt.finetune_settings import FinetuneSettings
+from mlxgpt.model.gpt import GPT
+from mlxgpt.model.network import Network
+from mlxgpt.model.tuning import prepare_tuning
+from mlxgpt.store.bundle import Bundle
+from mlxgpt.training import finetune_defaults as defaults
+from mlxgpt.training.job import Job
+
+# Attention costs more in longer rows, and padding more in shorter ones.
+ROW_TOKENS = {"cpu": 256, "cuda": 1024, "metal": 512}
+SAMPLE_TOKENS = 64
+_OPENING_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Material:
+    """Read whole, so that a fault in the last row is found before any model is fetched."""
+
+    train: list[Example]
+    held_out: list[Example]  # Only what the user set aside, in a `valid` file.
+
+    @classmethod
+    def read(cls, paths: Sequence[Path], settings: FinetuneSettings) -> Self:
+        train, valid = split_paths(paths)
+        examples = list(read_examples(train, settings))
+        return cls(examples, list(read_examples(valid, settings)) if valid else [])
+
+
+@dataclass(frozen=True)
+class Tuning:
+    job: Job
+    notes: list[str]  # For the user, before training starts.
+    trial: dict[str, Any]  # A `prompt` to compare the models on, and its `answer` in the data.
+
+
+def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -> Tuning:
+    """Changes `base.network` in place. With its own job's settings, it builds that job again."""
+    network, architecture = base.network, base.network.architecture
+    if not isinstance(network, GPT) and (settings.dropout or settings.layer_drop):
+        raise InputError(f"--dropout and --layer-drop do not work on {architecture.family} models.")
+    bundle, notes = _with_template(base, material)
+    if material.held_out and settings.validation_split:
+        raise InputError("The data has its own validation file, so leave out --validation-split.")
+    if material.held_out:
+        settings = settings.with_defaults(validation_split=0.0)
+    settings = defaults.for_data(settings, material.train, architecture)
+    settings = defaults.for_method(settings, architecture, bundle.tokenizer)
+    train, held_out = _encode(bundle, material, settings, notes)
+
+    mean = sum(map(len, train)) / len(train)
+    settings = settings.with_defaults(batch_size=defaults.batch_size(len(train), mean))
+    batches = lay_out(network, train, held_out, settings)
+    steps_per_epoch, width = batches.steps_per_epoch, architecture.width
+    settings = defaults.for_schedule(settings, len(train), steps_per_epoch, width, bool(held_out))
+    prepare_tuning(network, settings)
+
+    trial = _trial(bundle, (held_out or train)[0]) | {"held_out": bool(held_out)}
+    prompt = trial["prompt"]
+    job = Job(
+        bundle,
+        batches,
+        settings,
+        _describe(base.name, settings, len(train), len(held_out)),
+        sample_prompt=prompt if isinstance(prompt, str) else prompt[-1]["content"],
+        sample_tokens=SAMPLE_TOKENS,
+        rate_scales=defaults.rate_scales(settings, width),
+        measures_baseline=True,
+    )
+    return Tuning(job, notes, trial)
+
+
+def lay_out(
+    network: Network, train: list[Encoded], held_out: list[Encoded], settings: FinetuneSettings
+) -> ExampleBatches:
+    assert settings.batch_size
+    return ExampleBatches(
+        train,
+        held_out,
+        batch_tokens=round(settings.batch_size * sum(map(len, train)) / len(train)),
+        row_tokens=ROW_TOKENS[machine.backend()] if network.packs else None,
+        seed=settings.seed,
+    )
+
+
+def _with_template(base: Bundle, material: Material) -> tuple[Bundle, list[str]]:
+    if not any(isinstance(e, Conversation) for e in (*material.train, *material.held_out)):
+        return base, []
+    tokenizer = base.tokenizer.with_chat_template()
+    note = f"{base.name} has not learned a chat template, so the run gives it a plain one."
+    notes = [] if tokenizer is base.tokenizer else [note]
+    return replace(base, tokenizer=tokenizer, is_chat=True), notes
+
+
+def _encode(
+    bundle: Bundle, material: Material, settings: FinetuneSettings, notes: list[str]
+) -> tuple[list[Encoded], list[Encoded]]:
+    assert settings.max_length
+    encoder = ExampleEncoder(bundle.tokenizer, settings.max_length)
+    train, held_out = encoder.split(material.train, settings.validation_split or 0.0, settings.seed)
+    held_out += encoder.encode(material.held_out)
+    notes += encoder.losses.sentences(settings.max_length)
+    if not train:
+        raise InputError(" ".join(["Nothing is left to train on.", *notes[-1:]]))
+    if not held_out and (settings.target_loss or settings.patience):
+        raise InputError("--target-loss and --patience need held-out data: add --validation-split.")
+    rows = bundle.network.architecture.vocab_size
+    if (largest := max(max(e.inputs.max(), e.targets.max()) for e in train + held_out)) >= rows:
+        raise InputError(f"The data has token {largest}, and {bundle.name} knows only {rows:,}.")
+    return train, held_out
+
+
+def _trial(bundle: Bundle, example: Encoded) -> dict[str, Any]:
+    if example.conversation is None:
+        ids = example.inputs[len(bundle.tokenizer.start_ids) :].tolist()
+        cut = min(_OPENING_TOKENS, (len(ids) + 1) // 2)
+        prompt, answer = map(bundle.tokenizer.decode, (ids[:cut], ids[cut : cut + SAMPLE_TOKENS]))
+        return {"prompt": prompt, "answer": answer}
+    messages = example.conversation.messages
+    turn = max(n for n, message in enumerate(messages) if message["role"] == "assistant")
+    return {"prompt": messages[:turn] or "", "answer": messages[turn]["content"]}
+
+
+def _describe(name: str, settings: FinetuneSettings, trained: int, held_out: int) -> str:
+    method = {
+        "lora": f"LoRA (rank {settings.rank})",
+        "full": "Full fine-tuning",
+        "last": f"Tuning the last {settings.blocks} blocks",
+    }[settings.method]
+    base = f"{name} in {settings.bits} bits" if settings.bits else name
+    return f"{method} of {base}: {trained:,} examples, {held_out or 'none'} held out"
