@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mlxgpt.exporters.export import export as export
     from mlxgpt.infer.model import Model as Model
     from mlxgpt.infer.model import load as load
+    from mlxgpt.training.finetune import finetune as finetune
     from mlxgpt.training.resuming import resume as resume
     from mlxgpt.training.scratch import train as train
 
@@ -21,6 +22,7 @@ _MODULES = {
     "MlxgptError": "errors",
     "Model": "infer.model",
     "load": "infer.model",
+    "finetune": "training.finetune",
     "resume": "training.resuming",
     "train": "training.scratch",
     "export": "exporters.export",
