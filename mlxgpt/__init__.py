@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mlxgpt.exporters.export import export as export
     from mlxgpt.infer.model import Model as Model
     from mlxgpt.infer.model import load as load
+    from mlxgpt.server.running import serve as serve
     from mlxgpt.training.finetune import finetune as finetune
     from mlxgpt.training.resuming import resume as resume
     from mlxgpt.training.scratch import train as train
@@ -22,6 +23,7 @@ _MODULES = {
     "MlxgptError": "errors",
     "Model": "infer.model",
     "load": "infer.model",
+    "serve": "server.running",
     "finetune": "training.finetune",
     "resume": "training.resuming",
     "train": "training.scratch",

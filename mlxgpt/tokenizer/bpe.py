@@ -3,59 +3,57 @@
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 import sentencepiece
 
-from mlxgpt.tokenizer.byte_level import UTF8_BYTES, Merge, spell, unspell
+from mlxgpt.tokenizer.byte_level import Merge, spell, unspell
 
 # byte_level.WORD_PATTERN as near as `re` can say it; a rare difference only wastes a merge.
 _WORD = re.compile(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|(?:[^\r\n\w]|_)?[^\W\d_]+|\d"
     r"| ?(?:[^\s\w]|_)+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_LONGEST_WORD = 96  # Bytes. Scripts without spaces make words of any length; those are cut.
+_LONGEST_WORD = 96  # Scripts without spaces make words of any length; those are cut.
 _LONGEST_PIECE = 32
-_TRAINING_BYTES = (
-    2 * 10**6
-)  # Of distinct words; sentencepiece needs about 100 times as much memory.
+_TRAINING_SYMBOLS = 2 * 10**6  # In distinct words. sentencepiece takes about 100 bytes for each.
 
 
 def bpe_merges(sample: Iterable[str], limit: int) -> list[Merge]:
-    """At most `limit` merges, in the order in which they apply."""
-    words = _count_words(sample)
-    if not words or not limit:
-        return []
-    return _merges_for(_learn_pieces(words, limit))[:limit]
-
-
-def _count_words(sample: Iterable[str]) -> Counter[bytes]:
-    """The commonest words, so that each is handled once however often it occurs."""
-    found: Counter[str] = Counter()
+    """At most `limit` merges of bytes, in the order in which they apply."""
+    words: Counter[str] = Counter()
     for text in sample:
-        found.update(_WORD.findall(text))
-    words: Counter[bytes] = Counter()
-    room = _TRAINING_BYTES
-    for word, count in found.most_common():
-        content = word.encode()[:room]
-        for start in range(0, len(content) - 1, _LONGEST_WORD):
-            words[content[start : start + _LONGEST_WORD]] += count
-        room -= len(content)
-        if not room:
+        words.update(_WORD.findall(text))
+    spelt = {spell(word.encode()): count for word, count in words.items()}
+    return [(unspell(left), unspell(right)) for left, right in learn_merges(spelt, limit)]
+
+
+def learn_merges(words: Mapping[str, int], limit: int) -> list[tuple[str, str]]:
+    """From counts of words that are spelt in visible characters, one for each symbol."""
+    commonest = _commonest(words)
+    return _merges_for(_learn_pieces(commonest, limit))[:limit] if commonest and limit else []
+
+
+def _commonest(words: Mapping[str, int]) -> Counter[str]:
+    kept: Counter[str] = Counter()
+    room = _TRAINING_SYMBOLS
+    for word, count in Counter(words).most_common():
+        for start in range(0, min(len(word), room) - 1, _LONGEST_WORD):
+            kept[word[start : start + _LONGEST_WORD]] += count
+        if (room := room - len(word)) <= 0:
             break
-    return words
+    return kept
 
 
-def _learn_pieces(words: Counter[bytes], limit: int) -> list[bytes]:
-    """Each byte is spelt as one visible character, so sentencepiece has nothing to normalize."""
+def _learn_pieces(words: Counter[str], limit: int) -> list[str]:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(f"{spell(word)}\t{count}" for word, count in words.items()),
+        sentence_iterator=(f"{word}\t{count}" for word, count in words.items()),
         input_format="tsv",
         model_writer=model,
         model_type="bpe",
-        vocab_size=min(limit, _TRAINING_BYTES) + len(UTF8_BYTES) + 1,
+        vocab_size=min(limit, _TRAINING_SYMBOLS) + len(set("".join(words))) + 1,
         hard_vocab_limit=False,
         character_coverage=1.0,
         max_sentencepiece_length=_LONGEST_PIECE,
@@ -69,18 +67,15 @@ def _learn_pieces(words: Counter[bytes], limit: int) -> list[bytes]:
         minloglevel=2,
     )
     learnt = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    pieces = [unspell(learnt.id_to_piece(i)) for i in range(1, learnt.get_piece_size())]
-    return [piece for piece in pieces if len(piece) > 1]
+    return [learnt.id_to_piece(i) for i in range(1, learnt.get_piece_size())]
 
 
-def _merges_for(pieces: list[bytes]) -> list[Merge]:
-    """sentencepiece keeps no pairs. A piece's pair is what the earlier merges make of its bytes."""
-    ranks: dict[Merge, int] = {}
+def _merges_for(pieces: list[str]) -> list[tuple[str, str]]:
+    """sentencepiece keeps no pairs. A piece's pair is what the earlier merges make of it."""
+    ranks: dict[tuple[str, str], int] = {}
     for piece in pieces:
-        parts = [bytes([value]) for value in piece]
-        while known := [
-            (ranks[pair], at) for at, pair in enumerate(pairwise(parts)) if pair in ranks
-        ]:
+        parts = list(piece)
+        while known := [(ranks[two], at) for at, two in enumerate(pairwise(parts)) if two in ranks]:
             _, at = min(known)
             parts[at : at + 2] = [parts[at] + parts[at + 1]]
         if len(parts) == 2:

@@ -1,0 +1,48 @@
+"""`mlxgpt serve`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from mlxgpt.cli.model_options import ModelOptions
+from mlxgpt.cli.output import stderr
+from mlxgpt.terminal import printable
+
+
+def serve(
+    model: str,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    api_key: str | None = None,
+    adapters: Annotated[
+        tuple[Path, ...], Parameter(consume_multiple=True, show_default=False)
+    ] = (),
+    draft: str | None = None,
+    opening: ModelOptions | None = None,
+) -> None:
+    """Serve a model over OpenAI's API.
+
+    Parameters
+    ----------
+    model
+        A run, a model folder, a hub name or a TeachableLLM zip.
+    host
+        The address to listen on. Any but loopback needs an API key.
+    port
+        0 takes a free one.
+    api_key
+        What clients must send. MLXGPT_API_KEY sets it without showing it to other users.
+    adapters
+        More adapters, which a request chooses with the model name MODEL:ADAPTER.
+    draft
+        A smaller model with the same tokenizer, whose guesses speed this one up.
+    """
+    from mlxgpt.server.running import open_server
+
+    opener = partial((opening or ModelOptions()).load, model, draft)
+    with open_server(opener, model, host, port, api_key, adapters) as server:
+        stderr.print(printable(server.greeting), soft_wrap=True)
+        server.run()

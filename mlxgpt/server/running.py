@@ -1,0 +1,126 @@
+"""Starting and stopping the server."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from mlxgpt import limits
+from mlxgpt.errors import InputError
+from mlxgpt.infer.model import Model, load
+from mlxgpt.infer.worker import Worker
+from mlxgpt.notices import notice
+from mlxgpt.server.access import LOOPBACK_NAMES, Access
+from mlxgpt.server.app import build_app
+from mlxgpt.server.served import Served
+
+
+def serve(
+    model: str | Path,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    api_key: str | None = None,
+    adapters: Sequence[str | Path] = (),
+    **options: Any,
+) -> None:
+    """Answer OpenAI's API until interrupted. The other options are those of `load`."""
+    opener = partial(load, model, **options)
+    with open_server(opener, str(model), host, port, api_key, adapters) as server:
+        notice(server.greeting)
+        server.run()
+
+
+class Server(uvicorn.Server):
+    """`run` blocks until a signal comes or `should_exit` is set."""
+
+    def __init__(self, served: Served, access: Access, listener: socket.socket) -> None:
+        self.served, self._listener = served, listener
+        address, port = listener.getsockname()[:2]
+        self.url = f"http://{_as_in_url(address)}:{port}/v1"
+        self.greeting = f"Serving {', '.join(served.names)} at {self.url}"
+        config = uvicorn.Config(
+            build_app(served, access),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=5,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([self._listener])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # First, so that open requests end with an error and are not waited for.
+        await asyncio.to_thread(self.served.worker.close)
+        await super().shutdown(sockets)
+
+
+@contextmanager
+def open_server(
+    open_model: Callable[[], Model],
+    alias: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    adapters: Sequence[str | Path],
+) -> Iterator[Server]:
+    """The address is settled first, so that a mistake in it shows before a long download."""
+    listener, access = _listen(host, port, api_key or os.environ.get("MLXGPT_API_KEY"))
+    opener = partial(_with_adapters, open_model, adapters)
+    with listener, Worker(opener, limits.MAX_SERVER_REQUESTS) as worker:
+        yield Server(Served(worker, alias), access, listener)
+
+
+def _with_adapters(open_model: Callable[[], Model], paths: Sequence[str | Path]) -> Model:
+    model = open_model()
+    attached = model.adapters.active
+    for path in paths:
+        model.load_adapter(path)
+    if paths and attached is None:
+        model.adapters.detach()
+    elif paths and attached:
+        model.adapters.attach(attached)
+    return model
+
+
+def _listen(host: str, port: int, api_key: str | None) -> tuple[socket.socket, Access]:
+    if not 0 <= port < 2**16:
+        raise InputError(f"there is no port {port}: they go from 0 to 65535")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    except (OSError, UnicodeError):
+        raise InputError(f"{host!r} is not an address of this machine") from None
+    family, kind, protocol, _, address = min(found)  # IPv4 first: macOS lists ::1 for localhost.
+    loopback = ipaddress.ip_address(address[0]).is_loopback
+    if not loopback and not api_key:
+        raise InputError(
+            f"other machines can reach {host}, so it needs a key: set MLXGPT_API_KEY or --api-key"
+        )
+    # asyncio sends small writes at once only on a socket that names its protocol.
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise InputError(f"cannot listen on {host}, port {port}: {error.strerror}") from None
+    hosts = LOOPBACK_NAMES | {_as_in_url(host.lower()), _as_in_url(str(address[0]))}
+    return listener, Access(api_key, hosts if loopback else None)
+
+
+def _as_in_url(address: str) -> str:
+    return f"[{address}]" if ":" in address else address

@@ -1,0 +1,180 @@
+"""Request bodies. An unknown field is ignored; a known one that cannot be honoured is refused."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
+
+from mlxgpt import limits
+from mlxgpt.server.errors import ApiError
+from mlxgpt.validation import as_key, explain_invalid
+
+Item = TypeVar("Item")
+Many = Annotated[list[Item], FailFast()]
+Ids = Many[StrictInt]
+Texts = str | Many[str] | Ids | Many[Ids]
+TokenCount = Annotated[int, Field(ge=0, le=limits.MAX_ANSWER_TOKENS)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_default(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Body(Part):
+    model: str = ""
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        try:
+            return cls.model_validate_json(content.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            where = error.errors()[0]["loc"]
+            param = str(where[0]) if where else None
+            raise ApiError(400, explain_invalid(error, as_key), param=param) from None
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+
+
+class SamplingFields(Part):
+    """OpenAI's defaults and ranges where they differ from Sampling's, which checks the rest."""
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], FailFast()] | None = None
+    stop: str | Many[str] | None = None
+    seed: int | None = None
+
+
+class GenerationBody(Body, SamplingFields):
+    n: int = Field(1, ge=1, le=limits.MAX_REQUEST_ANSWERS)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def sampling(self, choice: int) -> dict[str, Any]:
+        options = self.model_dump(include=set(SamplingFields.model_fields), exclude_none=True)
+        # With one seed for all, `n` answers would be the same answer.
+        return options if self.seed is None else options | {"seed": self.seed + (choice << 64)}
+
+
+class TextPart(Part):
+    type: Literal["text"]
+    text: str
+
+
+class Call(Part):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Part):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Call
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Many[TextPart] = []
+    name: str | None = None
+    tool_calls: Many[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_one_part(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and isinstance(text := fields.get("content"), str):
+            return fields | {"content": [{"type": "text", "text": text}]}
+        return fields
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if "content" not in self.model_fields_set and not self.tool_calls:
+            raise ValueError("a message needs content")
+        return self
+
+    def plain(self) -> dict[str, Any]:
+        role = "system" if self.role == "developer" else self.role
+        content = "\n".join(part.text for part in self.content)
+        return self.model_dump(exclude_none=True) | {"role": role, "content": content}
+
+
+class ResponseFormat(Part):
+    type: Literal["text"] = "text"
+
+
+class ChatBody(GenerationBody):
+    messages: Many[Message] = Field(min_length=1)
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: Many[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    response_format: ResponseFormat = ResponseFormat()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _supported(cls, fields: Any) -> Any:
+        for name in ("audio", "functions", "web_search_options"):
+            if isinstance(fields, dict) and fields.get(name):
+                raise ValueError(f"{name} is not supported")
+        return fields
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
+
+
+class CompletionBody(GenerationBody):
+    prompt: Texts = ""
+    max_tokens: TokenCount = 16
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    best_of: int = 1
+    suffix: str = ""
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.suffix or self.best_of > self.n:
+            raise ValueError("suffix and best_of are not supported")
+        if self.echo and self.logprobs is not None:
+            raise ValueError("echo cannot be combined with logprobs")
+        return self
+
+
+class EmbeddingBody(Body):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+def each_text(texts: Texts, most: int, param: str) -> list[str | list[int]]:
+    """One text, one list of ids or several of either, as a list."""
+    several: Any = [texts] if isinstance(texts, str) or (texts and type(texts[0]) is int) else texts
+    if not 0 < len(several) <= most:
+        raise ApiError(400, f"{param} must hold from 1 to {most:,} texts.", param=param)
+    return list(several)
