@@ -47,6 +47,7 @@ class Bundle:
     name: str
     is_chat: bool  # Prompts go through the chat template unless asked otherwise.
     origin: Origin
+    has_markers: bool = True  # False if trained on one text, which has no special token in it.
 
 
 def _file_digest(path: Path) -> str:

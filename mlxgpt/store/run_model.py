@@ -48,7 +48,8 @@ def open_run(run: Run, base: Bundle | None, choice: Choice) -> Bundle:
         _restore(base, run, weights)
         network, origin = base.network, replace(origin, config=base.origin.config)
     is_chat = tokenizer.has_chat_template and bool(run.record.data.get("chat", True))
-    return Bundle(network, tokenizer, run.name, is_chat, origin)
+    has_markers = bool(run.record.data.get("has_markers", True))
+    return Bundle(network, tokenizer, run.name, is_chat, origin, has_markers)
 
 
 def _trained_network(run: Run, weights: dict[str, mx.array], path: Path) -> GPT:

@@ -152,7 +152,7 @@ def _job(settings: TrainSettings, arch: Architecture, tokenizer: Tokenizer, text
     assert settings.batch_size
     network = new_network(arch, settings.seed)
     return Job(
-        bundle=Bundle(network, tokenizer, "model", text.is_chat, Origin("")),
+        bundle=Bundle(network, tokenizer, "model", text.is_chat, Origin(""), text.has_markers),
         batches=Windows(
             text.train, text.held_out, settings.batch_size, arch.context, settings.seed
         ),
