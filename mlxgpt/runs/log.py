@@ -1,6 +1,8 @@
 """Appending to a run's event file, and following it from another process."""
 
 import os
+import re
+import sys
 from collections.abc import Iterator
 
 from mlxgpt import limits
@@ -12,6 +14,8 @@ from mlxgpt.runs.snapshot import load_snapshot, save_snapshot
 
 _SNAPSHOT_BYTES = 2**20  # The most that a reader has to replay: about 4,000 events.
 _MARK_BYTES = 2**16
+_SKIM_BYTES = 2**22
+_NOT_PROGRESS = re.compile(rb'\n(?!\{"type": ?"progress")(.+)')
 
 
 class EventWriter:
@@ -53,6 +57,29 @@ class EventReader:
                 if event := decode_line(line):
                     yield event
 
+    def skim(self, end: int = sys.maxsize) -> Iterator[Event]:
+        """Events up to byte `end`. Of more than a chart can show, Progress is sampled evenly."""
+        end = min(end, self._path.stat().st_size if self._path.is_file() else 0)
+        if end - self.offset > _SKIM_BYTES:
+            yield from self._sample(end, stride=(end - self.offset) // MAX_POINTS)
+        for event in self:
+            yield event
+            if self.offset >= end:
+                return
+
+    def _sample(self, end: int, stride: int) -> Iterator[Event]:
+        with self._path.open("rb") as file:
+            while (start := file.seek(self.offset)) + 2 * stride < end:
+                block = file.read(stride) + file.readline(limits.MAX_EVENT_BYTES)
+                if not block.endswith(b"\n"):
+                    return
+                others = (found.span(1) for found in _NOT_PROGRESS.finditer(block))
+                for first, last in [(0, block.index(b"\n")), *others]:
+                    self.offset = start + last + 1
+                    if event := decode_line(block[first:last]):
+                        yield event
+                self.offset = start + len(block)
+
 
 class HistoryReader:
     """A run's History, up to date as of opening or the last `refresh`."""
@@ -70,7 +97,7 @@ class HistoryReader:
         """Takes in new events, and says whether there were any."""
         before = self._snapshot.offset
         reader = EventReader(self._run, before)
-        for event in reader:
+        for event in reader.skim():
             self.history.add(event)
             self._mark(event, reader.offset)
         self._snapshot.offset = reader.offset
@@ -80,14 +107,12 @@ class HistoryReader:
         """The series between two steps, read again from the file, for zooming in."""
         marks = list(self._snapshot.marks)
         start = max((offset for step, offset in marks if step < first_step), default=0)
-        end = min((offset for step, offset in marks if step > last_step), default=None)
-        history, reader = History(), EventReader(self._run, start)
-        for event in reader:
+        end = min((offset for step, offset in marks if step > last_step), default=sys.maxsize)
+        history = History()
+        for event in EventReader(self._run, start).skim(end):
             plotted = isinstance(event, Progress | Validation)
             if isinstance(event, Started) or (plotted and first_step <= event.step <= last_step):
                 history.add(event)
-            if end is not None and reader.offset >= end:
-                break
         return history
 
     def _mark(self, event: Event, offset: int) -> None:

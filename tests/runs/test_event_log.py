@@ -133,3 +133,20 @@ def test_zooming_reads_every_surviving_point(long_run):
         steps = range(first, min(last, 6000) + 1)
         expected = [(s, 100.0 + s if s <= 3000 else progress(s).loss) for s in steps]
         assert reader.detail(first, last).series["loss"] == expected
+
+
+def test_a_huge_log_with_no_snapshot_is_sampled_but_loses_no_other_event(tmp_path, monkeypatch):
+    lost = [started(), *(progress(step, 99.0) for step in range(1, 30_001))]
+    kept = [started(10), *map(progress, range(11, 30_001)), finished(30_000)]
+    for step in (77, 12_345, 29_990):
+        kept.insert(kept.index(progress(step)) + 1, Validation(step, 1 / step, 0.5, True))
+    run, decoded = run_with(tmp_path), []
+    append(run, b"".join(map(encode_line, lost + kept)) + b'{"type":"pro')
+    monkeypatch.setattr(log, "decode_line", lambda line: decoded.append(1) or decode_line(line))
+    reader, exact = HistoryReader(run), replayed(lost + kept)
+    assert len(decoded) < 2 * MAX_POINTS
+    assert replace(reader.history, series={}) == replace(exact, series={})
+    points = [point for point in reader.history.series["loss"] if point[0] > 10]
+    assert len(points) > 1000 and all(loss == progress(step).loss for step, loss in points)
+    zoomed = reader.detail(20_000, 20_500).series["loss"]
+    assert zoomed == [(step, progress(step).loss) for step in range(20_000, 20_501)]
