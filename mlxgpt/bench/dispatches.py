@@ -9,62 +9,14 @@ from typing import Any
 import mlx.core as mx
 
 # Operations that only describe the same memory in another way.
-_VIEWS = frozenset(
-    [
-        "AsStrided",
-        "Broadcast",
-        "BroadcastAxes",
-        "Copy",
-        "CustomTransforms",
-        "Depends",
-        "ExpandDims",
-        "Flatten",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "StopGradient",
-        "Transpose",
-        "Unflatten",
-        "View",
-    ]
+_VIEWS = re.compile(
+    "AsStrided|Broadcast|BroadcastAxes|Copy|CustomTransforms|Depends|ExpandDims|Flatten|Reshape|"
+    "Slice|Split|Squeeze|StopGradient|Transpose|Unflatten|View"
 )
-_ELEMENTWISE = frozenset(
-    [
-        "Abs",
-        "Add",
-        "AsType",
-        "BitwiseBinary",
-        "Cos",
-        "Divide",
-        "Equal",
-        "Erf",
-        "Exp",
-        "Greater",
-        "GreaterEqual",
-        "Less",
-        "LessEqual",
-        "Log",
-        "Log1p",
-        "LogicalAnd",
-        "LogicalNot",
-        "LogicalOr",
-        "Maximum",
-        "Minimum",
-        "Multiply",
-        "Negative",
-        "NotEqual",
-        "Power",
-        "Round",
-        "Select",
-        "Sigmoid",
-        "Sign",
-        "Sin",
-        "Sqrt",
-        "Square",
-        "Subtract",
-        "Tanh",
-    ]
+_ELEMENTWISE = re.compile(
+    "Abs|Add|AsType|BitwiseBinary|Cos|Divide|Equal|Erf|Exp|Greater|GreaterEqual|Less|LessEqual|Log|"
+    "Log1p|LogicalAnd|LogicalNot|LogicalOr|Maximum|Minimum|Multiply|Negative|NotEqual|Power|Round|"
+    "Select|Sigmoid|Sign|Sin|Sqrt|Square|Subtract|Tanh"
 )
 _LOOKUPS = frozenset({"Gather", "GatherAxis", "DynamicSlice"})
 _UPDATES = frozenset({"Scatter", "ScatterAxis", "SliceUpdate", "DynamicSliceUpdate"})
@@ -80,7 +32,8 @@ def count_dispatches(*unevaluated: Any) -> int:
     """
     drawing = io.StringIO()
     mx.export_to_dot(drawing, *unevaluated)
-    return sum(name not in _VIEWS for name in re.findall(r'label ="([^"]*)"', drawing.getvalue()))
+    names = re.findall(r'label ="([^"]*)"', drawing.getvalue())
+    return sum(not _VIEWS.fullmatch(name) for name in names)
 
 
 def count_bytes(function: Callable[..., Any], *inputs: mx.array) -> int:
@@ -108,9 +61,9 @@ class _Traffic:
         self._in_registers: set[str] = set()
 
     def add(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        if name in _VIEWS:
+        if _VIEWS.fullmatch(name):
             self._add_view(name, inputs, outputs)
-        elif name in _ELEMENTWISE:
+        elif _ELEMENTWISE.fullmatch(name):
             self.total += self._bytes([one for one in inputs if one[0] not in self._in_registers])
             self._in_registers.add(outputs[0][0])
         else:

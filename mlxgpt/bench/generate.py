@@ -16,6 +16,8 @@ from mlxgpt.bench.dispatches import count_bytes, count_dispatches
 from mlxgpt.bench.harness import Measurement, alternate, rates
 from mlxgpt.bench.models import SHAPES, write_random_model
 from mlxgpt.machine import backend
+from mlxgpt.settings import TrainSettings
+from mlxgpt.training import recipe
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = tuple(range(300, 316))
@@ -26,20 +28,6 @@ PASSAGE = (
     "daughter was born, and on that night his brother rowed across and lit the lamp for him."
 )
 
-SMALL = SHAPES["SmolLM2-135M"].model_copy(
-    update=dict(
-        family="qwen3",
-        qk_norm="rms",
-        vocab_size=260,
-        context=256,
-        layers=6,
-        width=384,
-        heads=6,
-        kv_heads=6,
-        mlp_width=1024,
-        tied=False,
-    )
-)
 Side = Ours | Theirs
 
 
@@ -161,7 +149,9 @@ def _start_to_exit(folder: Path, real: bool, repeats: int) -> Measurement:
 
 
 def _small_preset(scratch: Path, repeats: int) -> Measurement:
-    model = Ours(write_random_model(scratch / "small", SMALL)).model
+    settings = recipe.with_size(TrainSettings(preset="small"), characters=0)
+    shape = recipe.architecture_of(settings, vocab_size=260)
+    model = Ours(write_random_model(scratch / "small", shape)).model
     endless = dict.fromkeys(model.tokenizer.stop_ids, -100)
     run = partial(model.complete, "a", raw=True, top_k=200, logit_bias=endless, lookup=False)
     figures = _reported([lambda: run(max_tokens=500).tokens_per_second], repeats)

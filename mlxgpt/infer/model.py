@@ -143,7 +143,11 @@ class Model(Inspector):
         """
         ids = prompts.fitted(self.bundle, prompts.encode(self.bundle, prompt, raw))
         continues = continues and prompts.continues(self.bundle, prompt, raw)
-        return Request(ids, Sampling.of(**sampling), on_event, continues, adapter, top_logprobs)
+        options = Sampling.of(**sampling)
+        if not self.bundle.has_markers:  # It could only say a special token by accident.
+            unseen = dict.fromkeys(self.tokenizer.special_ids.values(), -100.0)
+            options = options.model_copy(update={"logit_bias": unseen | options.logit_bias})
+        return Request(ids, options, on_event, continues, adapter, top_logprobs)
 
     def _run(
         self, batch: Sequence[Prompt], options: dict[str, Any]

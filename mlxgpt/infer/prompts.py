@@ -52,7 +52,8 @@ def fitted(bundle: Bundle, ids: Sequence[int], room: int | None = None) -> list[
     """At least one id, and no more than `room`, which is the whole context unless given."""
     tokenizer, context = bundle.tokenizer, room or bundle.network.architecture.context
     if len(ids) == 0:
-        return list(tokenizer.start_ids) or [tokenizer.end_id]
+        marker = list(tokenizer.start_ids) or [tokenizer.end_id]
+        return marker if bundle.has_markers else tokenizer.encode("\n")
     require_known(bundle, ids)
     if len(ids) > context:
         notice(f"The prompt has {len(ids):,} tokens; the model sees only the last {context:,}.")

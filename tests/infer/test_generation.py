@@ -189,3 +189,12 @@ def test_a_dropped_model_frees_its_memory_without_the_collector():
         assert mx.get_active_memory() - before < 20_000  # One cache is 65,536 bytes.
     finally:
         gc.enable()
+
+
+def test_a_model_of_one_text_starts_from_a_new_line_and_says_no_special_token():
+    model = reciting_model("\nabc", ends=True)
+    model.bundle.has_markers = False
+    done = model.complete("", temperature=1, seed=0, max_tokens=60)
+    assert done.text.startswith("abc")
+    assert done.finish_reason == "length"
+    assert not set(done.token_ids) & set(model.tokenizer.special_ids.values())
