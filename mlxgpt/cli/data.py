@@ -2,7 +2,7 @@
 
 import json as json_module
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -18,13 +18,16 @@ from mlxgpt.terminal import one_line
 
 if TYPE_CHECKING:
     from mlxgpt.data.summary import DataSummary, Lengths
+    from mlxgpt.data.token_summary import TokenTally
 
-_SHOWN_CHARACTERS = 200
+_SHOWN_CHARACTERS = 240
 _SHOWN_MESSAGES = 6
 
 
 def data(
     *paths: Path,
+    model: str | None = None,
+    max_length: int | None = None,
     json: Annotated[bool, Parameter(negative=())] = False,
     options: Annotated[DataSettings | None, Parameter(name="*")] = None,
 ) -> None:
@@ -34,11 +37,19 @@ def data(
     ----------
     paths
         Files, folders or zip archives.
+    model
+        Also show which tokens fine-tuning this model would score, and which rows it would cut.
+    max_length
+        With --model: the most tokens in an example, as for finetune.
     json
         Print every example as a line of JSON, in place of the summary.
     """
     if not paths:
         raise InputError("name the data to read, as in: mlxgpt data examples.csv")
+    if max_length is not None and model is None:
+        raise InputError("--max-length counts a model's tokens, so it needs --model")
+    if json and model:
+        notice("--json prints the examples alone; leave it out to see what --model scores")
     if json:
         from mlxgpt.data.examples import read_examples
 
@@ -49,12 +60,41 @@ def data(
 
     from mlxgpt.data.summary import summarize_data
 
+    # A pass without the model comes first, so that faulty data is refused before any download.
     summary = summarize_data(paths, options)
+    tally = _count_tokens(paths, options, summary, model, max_length) if model else None
     for sentence in summary.skipped:
         notice(sentence)
     _print_counts(summary)
+    if tally:
+        _print_token_counts(tally, summary)
     for example in summary.samples:
-        _print_example(example)
+        _print_example(example, tally)
+
+
+def _count_tokens(
+    paths: Sequence[Path],
+    options: DataSettings | None,
+    summary: "DataSummary",
+    model: str,
+    max_length: int | None,
+) -> "TokenTally":
+    from mlxgpt.data.examples import read_examples
+    from mlxgpt.data.omissions import Omissions
+    from mlxgpt.data.token_summary import TokenTally
+    from mlxgpt.finetune_settings import FinetuneSettings
+    from mlxgpt.store.open import describe_model, open_tokenizer
+    from mlxgpt.training.finetune_defaults import for_data
+
+    wanted = FinetuneSettings(max_length=max_length)
+    # The default limit depends only on whether there are conversations.
+    kinds = [Conversation([])] if summary.conversations else summary.samples
+    limit = for_data(wanted, kinds, describe_model(model)).max_length
+    assert limit is not None
+    tally = TokenTally(open_tokenizer(model), limit)
+    for example in read_examples(paths, options, Omissions()):
+        tally.add(example)
+    return tally
 
 
 def _as_json_lines(examples: Iterable[Example]) -> Iterator[str]:
@@ -82,6 +122,19 @@ def _print_counts(summary: "DataSummary") -> None:
     _print_row("Duplicates", f"{summary.duplicates:,}" + (" (kept)" if summary.duplicates else ""))
 
 
+def _print_token_counts(tally: "TokenTally", summary: "DataSummary") -> None:
+    from mlxgpt.data.summary import Lengths
+
+    _print_row("Tokens", _describe(Lengths.of(tally.lengths or [0])))
+    _print_row("Scored", f"{tally.scored:,}")
+    if summary.conversations:
+        losses = tally.encoder.losses
+        _print_row("Cut", f"{len(losses.cut):,} at the limit of {tally.max_length:,} tokens")
+        _print_row("Left out", f"{len(losses.unusable):,} with no answer within the limit")
+        for sentence in losses.sentences(tally.max_length):
+            notice(sentence)
+
+
 def _describe(lengths: "Lengths") -> str:
     if lengths.total == lengths.longest:
         return f"{lengths.total:,}"
@@ -91,10 +144,14 @@ def _describe(lengths: "Lengths") -> str:
     )
 
 
-def _print_example(example: Example) -> None:
+def _print_example(example: Example, tally: "TokenTally | None") -> None:
     stdout.print(f"\n{one_line(example.source)}", style="bold", soft_wrap=True)
     if not isinstance(example, Conversation):
         _print_row("  text", _shorten(example.text))
+        return
+    if tally and (stretches := tally.stretches(example)):
+        for text, scored in stretches[:_SHOWN_MESSAGES]:
+            _print_row("  scored" if scored else "  not scored", _shorten(text))
         return
     for message in example.messages[:_SHOWN_MESSAGES]:
         calls = (f" calls {call['function']['name']}" for call in message.get("tool_calls", ()))
@@ -104,7 +161,8 @@ def _print_example(example: Example) -> None:
 
 
 def _shorten(text: str) -> str:
-    return one_line(text[:_SHOWN_CHARACTERS]) + ("…" if len(text) > _SHOWN_CHARACTERS else "")
+    half = _SHOWN_CHARACTERS // 2
+    return one_line(f"{text[:half]} … {text[-half:]}" if len(text) > _SHOWN_CHARACTERS else text)
 
 
 def _print_row(label: str, value: str) -> None:

@@ -30,10 +30,6 @@ _BATCH_CHARACTERS = 1 << 21  # Enough pieces to keep every core busy.
 _BATCH_TEXTS = 1 << 12
 
 
-def prepare_corpus(paths: Paths, options: DataSettings, tokenizer: Tokenizer) -> np.memmap:
-    return load_corpus(paths, options, tokenizer).ids
-
-
 def load_corpus(paths: Paths, options: DataSettings, tokenizer: Tokenizer) -> Corpus:
     """The data's ids, from the cache if these bytes met this tokenizer before.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePath
 
-from mlxgpt.data.archives import damage_reported, open_archive
+from mlxgpt.archives import damage_reported, open_archive
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.source import Source
 from mlxgpt.errors import InputError

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 
-from mlxgpt.data.archives import damage_reported
+from mlxgpt.archives import damage_reported
 from mlxgpt.data.discovery import (
     JSON_SUFFIXES,
     TABLE_SUFFIXES,

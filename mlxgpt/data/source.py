@@ -1,24 +1,22 @@
-"""One file to read, on disk or in an archive."""
+"""One data file, and its text."""
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
 from typing import IO
 
+from mlxgpt.archives import StoredFile
 from mlxgpt.decoding import decode_text, unify_line_ends
 from mlxgpt.errors import InputError
 from mlxgpt.limits import MAX_DETECTED_ENCODING_BYTES
 
 
 @dataclass(frozen=True)
-class Source:
-    name: str
-    size: int
-    open: Callable[[], IO[bytes]]
+class Source(StoredFile):
     named_by_user: bool = False  # Rather than found in a folder or an archive.
 
     @cached_property

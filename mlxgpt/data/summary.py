@@ -1,7 +1,7 @@
 """Counts, lengths and duplicates in a set of examples, for `mlxgpt data` and the TUI."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,19 +38,13 @@ class DataSummary:
     skipped: list[str]  # A sentence for each kind of thing that was left out.
 
 
-def summarize_data(
-    paths: Paths,
-    options: DataSettings | None = None,
-    on_example: Callable[[Example], None] | None = None,
-) -> DataSummary:
+def summarize_data(paths: Paths, options: DataSettings | None = None) -> DataSummary:
     """Reads everything once, keeping 16 bytes an example."""
     omissions = Omissions()
     lengths, hashes = array("q"), array("q")
     samples: list[Example] = []
     conversations = answers = 0
     for example in read_examples(paths, options, omissions):
-        if on_example:
-            on_example(example)
         if isinstance(example, Conversation):
             conversations += 1
             answers += sum(message["role"] == "assistant" for message in example.messages)

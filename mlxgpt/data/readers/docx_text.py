@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO
 from xml.parsers import expat
 
-from mlxgpt.data.archives import open_archive
+from mlxgpt.archives import open_archive
 from mlxgpt.data.source import Source
 from mlxgpt.errors import InputError
 from mlxgpt.limits import MAX_DOCX_DEPTH

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mlxgpt.data.archives import require_modest_expansion
+from mlxgpt.archives import require_modest_expansion
 from mlxgpt.data.example import Row
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.shapes import explain_columns, find_shape
