@@ -9,7 +9,7 @@ from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.infer.batch import Batch
 from mlxgpt.infer.drafts import Drafter, DraftModel, PromptLookup
 from mlxgpt.infer.prefixes import Prefixes
-from mlxgpt.infer.request import Generation, Request
+from mlxgpt.infer.request import AdapterChoice, Generation, Request
 from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner
 from mlxgpt.infer.variants import Variants
 from mlxgpt.machine import explain_device_error, memory_limit
@@ -36,16 +36,16 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._waiting or self._batches)
 
-    def runner(self) -> Runner:
-        """For the weights and the adapter as they are now."""
-        self._refresh()
-        return self._variants.runner()
+    def runner(self, adapter: AdapterChoice = True) -> Runner:
+        """For the weights as they are now."""
+        if self._variants.refresh():
+            self._prefixes.clear()
+        return self._variants.runner(adapter)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise if it is at fault. Its events come during later steps."""
         self._check(request)
-        self._refresh()
-        runner = self._variants.runner(request.adapter)
+        runner = self.runner(request.adapter)
         drafter = self._drafter(request, runner)
         self._waiting.append(Generation(request, runner, self._bundle.tokenizer, drafter))
 
@@ -60,10 +60,6 @@ class Engine:
                 if batch.members:
                     self._batches[batch.runner] = batch
         self._admit()
-
-    def _refresh(self) -> None:
-        if self._variants.refresh():
-            self._prefixes.clear()
 
     def _check(self, request: Request) -> None:
         vocabulary = self._bundle.network.architecture.vocab_size

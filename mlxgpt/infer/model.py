@@ -100,9 +100,11 @@ class Model(Inspector):
         search = BeamSearch(self.tokenizer, beams, continues, one_word)
         return search.run(self.engine.runner(), ids, max_tokens)
 
-    def embed(self, texts: Sequence[str | Sequence[int]]) -> Floats:
+    def embed(
+        self, texts: Sequence[str | Sequence[int]], *, adapter: AdapterChoice = True
+    ) -> Floats:
         """A vector of length 1 for each text: the mean of its tokens' last hidden states."""
-        return embed(self.bundle, self._network(), texts)
+        return embed(self.bundle, self.engine.runner(adapter).network, texts)
 
     def evaluate(
         self,
