@@ -1,0 +1,40 @@
+"""`mlxgpt tui`, which is also what `mlxgpt` alone does."""
+
+import sys
+from pathlib import Path
+
+from mlxgpt.errors import MlxgptError
+from mlxgpt.runs.folder import RUNS_ROOT, Run, is_run
+
+# A thread that generates gives way to the one that answers keys this often, in seconds.
+_SWITCH_INTERVAL = 0.0005
+
+
+def tui(run: Path | None = None) -> None:
+    """Open the terminal app: start, watch, compare, talk to and look inside models.
+
+    Parameters
+    ----------
+    run
+        A run to watch, or a folder of runs to list in place of ./runs.
+    """
+    root = RUNS_ROOT
+    if run and run.is_dir() and not is_run(run):
+        root, run = run, None
+    elif run:
+        Run.open(run)
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        from mlxgpt.cli.runs import runs
+
+        runs(run or root)
+        return
+
+    import platformdirs
+
+    from mlxgpt.tui.app import MlxgptApp
+
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    app = MlxgptApp(root, platformdirs.user_data_path("mlxgpt"), run)
+    app.run()
+    if app.return_code:
+        raise MlxgptError("The app stopped on the error above. Training is not affected.")

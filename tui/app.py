@@ -1,0 +1,143 @@
+"""The terminal app: five screens, and what they share. Importing it does not import MLX."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from textual.app import App, SystemCommand
+from textual.binding import Binding
+from textual.screen import Screen
+
+from mlxgpt.notices import logger
+from mlxgpt.runs.launch import launch
+from mlxgpt.terminal import printable
+from mlxgpt.tui.background import NoticeHandler
+from mlxgpt.tui.clipboard import copy_on_mac
+from mlxgpt.tui.following import Trainer
+from mlxgpt.tui.models import ModelChoice, Models
+from mlxgpt.tui.preferences import Preferences
+from mlxgpt.tui.themes import DARK, LIGHT
+from mlxgpt.tui.widgets.top_bar import PAGES
+
+
+def _page(name: str) -> Screen[None]:
+    screen: Screen[None] = getattr(
+        import_module(f"mlxgpt.tui.screens.{name}"), f"{name.title()}Page"
+    )()
+    return screen
+
+
+class MlxgptApp(App[None]):
+    TITLE = "mlxgpt"
+    CSS_PATH = "app.tcss"
+    MODES = {name: partial(_page, name) for name in PAGES}  # noqa: RUF012
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    BINDING_GROUP_TITLE = "Everywhere"
+    BINDINGS = (
+        Binding("question_mark", "help", "Help", show=False),
+        Binding("ctrl+p", "command_palette", "Command palette", show=False, priority=True),
+        Binding("ctrl+q,q", "quit", "Quit; training goes on", show=False),
+    )
+
+    def __init__(self, runs_root: Path, home: Path, run: Path | None = None) -> None:
+        """`home` holds the preferences and the saved chats; `run` is opened at once."""
+        super().__init__()
+        self.runs_root, self.home = runs_root, home
+        self.preferences = Preferences.read(home)
+        self.watched = run and run.resolve()
+        self.trainers: dict[Path, Trainer] = {}
+        self.chosen_model = ModelChoice.of(run) if run else None
+        self.ids_to_inspect: list[int] = []  # Left by Chat for Inspect.
+        self.models = Models()
+        self._notices = NoticeHandler(self.tell)
+        self.animation_level = "none"
+        self.register_theme(DARK)
+        self.register_theme(LIGHT)
+        saved = self.preferences.theme
+        self.theme = saved if saved in self.available_themes else DARK.name
+
+    def on_mount(self) -> None:
+        self.switch_mode("train" if self.watched else "runs")
+        logger.addHandler(self._notices)
+        self.theme_changed_signal.subscribe(self, lambda _: self._remember_theme())
+
+    def on_unmount(self) -> None:
+        logger.removeHandler(self._notices)
+        self.models.close()
+
+    def _remember_theme(self) -> None:
+        if self.theme != self.preferences.theme:
+            self.preferences.theme = self.theme
+            self.save_preferences()
+
+    def save_preferences(self) -> None:
+        try:
+            self.preferences.write(self.home)
+        except OSError as error:
+            self.complain(error)
+
+    def watch_run(self, run: Path) -> None:
+        self.watched = run.resolve()
+        self.chosen_model = ModelChoice.of(run)
+        self.switch_mode("train")
+
+    def start_trainer(self, args: Sequence[str], run: Path) -> None:
+        """Runs `mlxgpt ARGS` as a process of its own, and watches it."""
+        earlier = self.trainers.get(run.resolve())
+        try:
+            if earlier is None or earlier.process.poll() is not None:  # A key pressed twice.
+                self.trainers[run.resolve()] = Trainer(launch(args, run))
+        except OSError as error:
+            self.complain(error)
+        else:
+            self.watch_run(run)
+
+    def forget_run(self, run: Path) -> None:
+        self.trainers.pop(run, None)
+        if self.watched == run:
+            self.watched = None
+        if self.chosen_model and self.chosen_model.source == str(run):
+            self.chosen_model = None
+
+    def use_model(self, choice: ModelChoice, page: str) -> None:
+        self.chosen_model = choice
+        self.switch_mode(page)
+
+    def tell(self, text: str) -> None:
+        self.notify(printable(text), markup=False)
+
+    def complain(self, problem: Exception | str) -> None:
+        self.notify(printable(str(problem)), title="Error", severity="error", markup=False)
+
+    def copy_to_clipboard(self, text: str) -> None:
+        super().copy_to_clipboard(text)
+        copy_on_mac(text)
+
+    def action_help(self) -> None:
+        from mlxgpt.tui.dialogs.help import Help
+
+        self.push_screen(Help(self.screen))
+
+    def get_system_commands(self, screen: Screen[object]) -> Iterable[SystemCommand]:
+        """The palette offers whatever the screen's keys do."""
+        for binding in screen.BINDINGS:
+            assert isinstance(binding, Binding)
+            if screen.check_action(binding.action.partition("(")[0], ()):
+                yield SystemCommand(
+                    binding.tooltip or binding.description,
+                    f"Key: {self.get_key_display(next(iter(Binding.make_bindings([binding]))))}",
+                    partial(self.run_action, binding.action, screen),
+                )
+        for number, name in enumerate(PAGES, 1):
+            yield SystemCommand(
+                f"Go to {name.title()}", f"Key: {number}", partial(self.switch_mode, name)
+            )
+        yield SystemCommand("Light or dark", "Switch between the two", self.action_toggle_dark)
+        yield SystemCommand("Theme", "Choose from all themes", self.action_change_theme)
+        yield SystemCommand("Help", "Key: ?", self.action_help)
+        yield SystemCommand("Quit", "Training goes on without the app", self.action_quit)
+
+    def action_toggle_dark(self) -> None:
+        self.theme = LIGHT.name if self.current_theme.dark else DARK.name

@@ -1,0 +1,90 @@
+"""Conversations as they are saved: a file each, readable by their owner alone."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from mlxgpt.errors import InputError
+from mlxgpt.files import read_json, require_format, write_json
+from mlxgpt.validation import as_key, explain_invalid
+
+_FORMAT = 1
+
+
+class Turn(BaseModel):
+    prompt: str
+    raw: bool = False  # The answer continues the prompt, and is no part of the conversation.
+    answer: str = ""
+    base_answer: str | None = None  # Only while comparing with the base model.
+
+    def extend(self, text: str, base_text: str = "") -> None:
+        self.answer += text
+        if self.base_answer is not None:
+            self.base_answer += base_text
+
+
+class SavedChat(BaseModel):
+    name: str = Field(
+        default_factory=lambda: f"{time.strftime('%Y-%m-%d-%H%M%S')}-{os.urandom(2).hex()}",
+        exclude=True,
+    )
+    source: str = ""
+    checkpoint: int | None = None
+    system: str = ""
+    turns: list[Turn] = []
+
+    def messages(self) -> list[dict[str, str]]:
+        """What the model is given to answer the last turn."""
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for turn in self.turns:
+            if not turn.raw:
+                messages.append({"role": "user", "content": turn.prompt})
+                messages.append({"role": "assistant", "content": turn.answer})
+        return messages[:-1]
+
+    def as_markdown(self) -> str:
+        """Every text is fenced, so that a viewer fetches no image and runs no HTML from it."""
+        sections = [("Model", Path(self.source).name), ("System", self.system)]
+        for turn in self.turns:
+            sections += [("You", turn.prompt), ("Answer", turn.answer)]
+            sections.append(("Base model's answer", turn.base_answer or ""))
+        return "\n".join(f"## {title}\n\n{_fenced(text)}\n" for title, text in sections if text)
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+class ChatStore:
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "chats"
+
+    def save(self, chat: SavedChat) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_json(self._folder / f"{chat.name}.json", {"format": _FORMAT, **chat.model_dump()})
+
+    def delete(self, chat: SavedChat) -> None:
+        (self._folder / f"{chat.name}.json").unlink(missing_ok=True)
+
+    def read_all(self) -> tuple[list[SavedChat], list[str]]:
+        """The chats, newest first, and why any file could not be read."""
+        chats, problems = [], []
+        for path in sorted(self._folder.glob("[!.]*.json"), reverse=True):
+            try:
+                chats.append(_read(path))
+            except InputError as error:
+                problems.append(str(error))
+        return chats, problems
+
+
+def _read(path: Path) -> SavedChat:
+    stored = read_json(path)
+    require_format(stored.get("format"), _FORMAT, path)
+    try:
+        return SavedChat.model_validate(stored | {"name": path.stem})
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {explain_invalid(error, as_key)}") from None

@@ -1,0 +1,119 @@
+"""Reads runs from disk into small values that a screen can draw. Call it in the background."""
+
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from subprocess import Popen
+
+from mlxgpt.runs.folder import Run, RunRecord, is_run
+from mlxgpt.runs.history import History, Point, thin
+from mlxgpt.runs.launch import launch_error
+from mlxgpt.runs.log import HistoryReader
+from mlxgpt.runs.status import RunSummary, find_runs, summarize
+from mlxgpt.tui import advice
+
+LIVE = ("starting", "running", "paused")
+_BUCKETS = 400  # More than a wide terminal has columns.
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """A process that this app started."""
+
+    process: Popen[bytes]
+    started: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class RunView:
+    summary: RunSummary
+    history: History  # A copy, its series thinned.
+    record: RunRecord | None = None
+    warning: str = ""
+
+    @property
+    def is_live(self) -> bool:
+        return self.summary.status in LIVE
+
+
+class Follower:
+    def __init__(self, path: Path) -> None:
+        self.run = Run(path)
+        self._lock = threading.Lock()
+        self._reader: HistoryReader | None = None
+        self._view: RunView | None = None
+        self._stamp: object = None
+
+    def look(self, trainer: Trainer | None = None) -> RunView:
+        """Gives the same object again if nothing has changed."""
+        with self._lock:
+            stamp = (
+                self._file_stamp(),
+                self.run.is_active(),
+                trainer,
+                trainer and trainer.process.poll(),
+            )
+            if (
+                self._view is None
+                or stamp != self._stamp
+                or self._view.summary.status == "starting"
+            ):
+                self._view, self._stamp = _with_trainer(self._read(), trainer), stamp
+            return self._view
+
+    def detail(self, first_step: int, last_step: int) -> dict[str, list[Point]]:
+        with self._lock:
+            reader = self._reader = self._reader or HistoryReader(self.run)
+        return _thinned(reader.detail(first_step, last_step)).series
+
+    def _file_stamp(self) -> object:
+        try:
+            status = self.run.events_path.stat()
+        except OSError:
+            return None
+        return status.st_size, status.st_mtime_ns
+
+    def _read(self) -> RunView:
+        try:
+            reader = self._reader or HistoryReader(self.run)
+        except OSError:
+            return RunView(summarize(self.run), History())
+        summary = summarize(self.run, reader)
+        self._reader = reader if summary.status in LIVE else None  # Its history is far larger.
+        record = None if summary.status == "unreadable" else self.run.record
+        return RunView(summary, _thinned(reader.history), record, advice.warning(reader.history))
+
+
+def _thinned(history: History) -> History:
+    lists = {name: list(value) for name, value in vars(history).items() if isinstance(value, list)}
+    series = {name: list(thin(points, _BUCKETS)) for name, points in history.series.items()}
+    return History(**(vars(history) | lists | {"series": series}))
+
+
+def _with_trainer(view: RunView, trainer: Trainer | None) -> RunView:
+    """Covers the time before a trainer has taken its run, and its failing before it does."""
+    summary = view.summary
+    if trainer is None or summary.status in ("running", "paused"):
+        return view
+    exit_status = trainer.process.poll()
+    if exit_status is None and summary.updated <= trainer.started:
+        summary = replace(summary, status="starting", cause=None)
+    elif exit_status and summary.updated <= trainer.started:
+        cause = launch_error(summary.path) or f"It ended with status {exit_status}."
+        summary = replace(summary, status="failed", cause=cause)
+    return replace(view, summary=summary)
+
+
+class RunList:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._followers: dict[Path, Follower] = {}
+
+    def look(self, trainers: dict[Path, Trainer]) -> list[RunView]:
+        """Those under the root and those launched elsewhere, newest first."""
+        found = [run.path.resolve() for run in find_runs(self._root)]
+        paths = dict.fromkeys([*found, *filter(is_run, trainers)])
+        self._followers = {path: self._followers.get(path) or Follower(path) for path in paths}
+        views = [each.look(trainers.get(path)) for path, each in self._followers.items()]
+        return sorted(views, key=lambda view: view.summary.created, reverse=True)

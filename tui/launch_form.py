@@ -1,0 +1,116 @@
+"""From what is typed in the launch form to settings, a command line and an estimate."""
+
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlxgpt.data_settings import DataSettings
+from mlxgpt.errors import InputError
+from mlxgpt.finetune_settings import FinetuneSettings
+from mlxgpt.settings import RunSettings, TrainSettings
+from mlxgpt.tui.paths import short, typed_path
+
+if TYPE_CHECKING:
+    from mlxgpt.data.summary import DataSummary
+    from mlxgpt.training.scratch import Estimate
+
+
+class FieldError(InputError):
+    def __init__(self, setting: str, message: str) -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
+@dataclass(frozen=True)
+class Launch:
+    base: str | None  # None trains from scratch.
+    data: tuple[Path, ...]
+    options: dict[str, Any]
+    settings: RunSettings
+
+    @classmethod
+    def read(cls, typed: dict[str, str]) -> "Launch":
+        """`typed` holds the fields that are not blank. Raises FieldError or ValidationError."""
+        options: dict[str, Any] = dict(typed)
+        tuning = options.pop("kind") == "finetune"
+        base = options.pop("model", None)
+        if tuning and not base:
+            raise FieldError("model", "name the model to start from")
+        data = read_paths(options.pop("data", ""))
+        if tuning and not data:
+            raise FieldError("data", "choose a file of examples to learn")
+        options |= _read_flags(options.pop("flags", ""))
+        if "out" in options:
+            options["out"] = str(typed_path(options["out"]))
+        if options.get("bits") in ("4", "8"):
+            options["bits"] = int(options["bits"])
+        settings = (FinetuneSettings if tuning else TrainSettings).model_validate(options)
+        return cls(base and str(os.path.expanduser(base)), data, options, settings)  # noqa: PTH111
+
+    def arguments(self, out: Path) -> list[str]:
+        inputs = [*filter(None, [self.base]), *map(_as_argument, self.data)]
+        words = ["finetune" if self.base else "train"]
+        words += [f"./{word}" if word.startswith("-") else word for word in inputs]
+        for name, value in (self.options | {"out": _as_argument(out)}).items():
+            flag = f"--{name.replace('_', '-')}"
+            joined = str(value).startswith("-") or isinstance(getattr(self.settings, name), bool)
+            words += [f"{flag}={value}"] if joined else [flag, str(value)]
+        return words
+
+    @property
+    def reading(self) -> DataSettings:
+        return DataSettings(**self.settings.model_dump(include=set(DataSettings.model_fields)))
+
+    def summarize(self) -> "DataSummary":
+        from mlxgpt.data.corpus import builtin_corpus
+        from mlxgpt.data.summary import summarize_data
+
+        return summarize_data(self.data or [builtin_corpus()], self.reading)
+
+    def estimate(self) -> "Estimate":
+        if self.base:
+            from mlxgpt.training.finetune import plan_finetune
+
+            return plan_finetune(self.base, self.data, **self.options)
+        from mlxgpt.training.scratch import plan_training
+
+        return plan_training(self.data, **self.options)
+
+
+def _as_argument(path: Path) -> str:
+    shown = short(path)
+    return str(path) if shown.startswith("~") else shown
+
+
+def read_paths(text: str) -> tuple[Path, ...]:
+    """One path as it is, or several as a shell writes them, which is how Finder drops them."""
+    if text and os.path.exists(typed_path(text)):  # noqa: PTH110 - False for an impossible name.
+        return (typed_path(text),)
+    paths = tuple(map(typed_path, _words(text, "data")))
+    if missing := [path for path in paths if not os.path.exists(path)]:  # noqa: PTH110
+        raise FieldError("data", f"there is no file or folder {missing[0]}")
+    return paths
+
+
+def _read_flags(text: str) -> dict[str, str]:
+    options, name = {}, ""
+    for word in _words(text, "flags"):
+        if word.startswith("--"):
+            flag, has_value, value = word[2:].partition("=")
+            switch = "false" if flag.startswith("no-") else "true"
+            name = flag.removeprefix("no-").replace("-", "_")
+            options[name], name = (value, "") if has_value else (switch, name)
+        elif name:
+            options[name], name = word, ""
+        else:
+            raise FieldError("flags", f"{word} has no flag before it")
+    return options
+
+
+def _words(text: str, setting: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise FieldError(setting, str(error).lower()) from None

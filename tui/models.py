@@ -1,0 +1,114 @@
+"""The one model that Chat and Inspect share. MLX is imported only when it is first opened."""
+
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlxgpt.runs.folder import Run, is_run
+from mlxgpt.tui.paths import typed_path
+
+if TYPE_CHECKING:
+    from mlxgpt.infer.model import Model
+    from mlxgpt.infer.request import AdapterChoice
+    from mlxgpt.infer.worker import Worker
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    source: str  # An absolute path or a hub name.
+    checkpoint: int | None = None  # None is a run's best, or its latest while it trains.
+
+    @classmethod
+    def of(cls, source: str | Path, checkpoint: int | None = None) -> "ModelChoice":
+        path = typed_path(str(source))
+        return cls(str(path.resolve() if os.path.exists(path) else source), checkpoint)  # noqa: PTH110
+
+    @property
+    def name(self) -> str:
+        return Path(self.source).name
+
+    @property
+    def run(self) -> Run | None:
+        return Run(self.source) if is_run(self.source) else None
+
+
+@dataclass
+class OpenModel:
+    worker: "Worker"
+    label: str
+    run: Run | None
+    has_adapter: bool
+    has_base: bool
+    base_worker: "Worker | None" = None
+
+    def close(self) -> None:
+        for worker in filter(None, (self.worker, self.base_worker)):
+            worker.close()
+
+
+class Models:
+    """Its methods block; call them in the background."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._open: OpenModel | None = None
+        self._opened_as: object = None
+
+    def get(self, choice: ModelChoice) -> OpenModel:
+        """Opens the model, or opens it again if its run has saved since."""
+        with self._lock:
+            checkpoint, saves = _state(choice)
+            if self._open is None or self._opened_as != (choice.source, checkpoint, saves):
+                self.close()  # First, so that two models never have to fit in memory.
+                self._open = _open(choice, checkpoint)
+                self._opened_as = (choice.source, checkpoint, saves)
+            return self._open
+
+    def base_of(self, model: OpenModel) -> "tuple[Worker, AdapterChoice]":
+        """Who answers as the model did before it was tuned. An adapter is just left out."""
+        with self._lock:
+            if model.has_adapter:
+                return model.worker, None
+            if model.base_worker is None:
+                model.base_worker = _open_base(model)
+            return model.base_worker, True
+
+    def close(self) -> None:
+        model, self._open = self._open, None
+        if model:
+            model.close()
+
+
+def _state(choice: ModelChoice) -> tuple[str | int | None, list[Path]]:
+    run = choice.run
+    if run is None or choice.checkpoint is not None:
+        return choice.checkpoint, []
+    saves = sorted(run.checkpoint_dir.glob("[!.]*"))
+    return "latest" if run.is_active() else "best", saves
+
+
+def _open(choice: ModelChoice, checkpoint: str | int | None) -> OpenModel:
+    from mlxgpt.infer.model import load
+    from mlxgpt.infer.worker import Worker
+
+    def describe(model: "Model") -> tuple[int | None, bool]:
+        return model.bundle.origin.step, model.adapters.active is not None
+
+    worker = Worker(lambda: load(choice.source, checkpoint=checkpoint))
+    step, has_adapter = worker.call(describe).result()
+    which = f" ({checkpoint})" if isinstance(checkpoint, str) else ""
+    label = worker.name if step is None else f"{worker.name} · step {step:,}{which}"
+    run = choice.run
+    return OpenModel(worker, label, run, has_adapter, has_adapter or bool(run and run.record.base))
+
+
+def _open_base(model: OpenModel) -> "Worker":
+    from mlxgpt.infer.model import Model
+    from mlxgpt.infer.worker import Worker
+    from mlxgpt.training.finetune import open_base
+
+    run = model.run
+    assert run
+    return Worker(lambda: Model(open_base(run)))

@@ -1,0 +1,1 @@
+"""The five screens, each imported when it is first shown."""

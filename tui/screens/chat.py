@@ -1,0 +1,236 @@
+"""Talking to a model, or having it continue a text."""
+
+from pathlib import Path
+from typing import Any
+
+from textual import on, work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.widgets import Select
+from textual.worker import Worker
+
+from mlxgpt.files import atomic_path
+from mlxgpt.tui.answering import Answer, start_answers, stream
+from mlxgpt.tui.background import in_background
+from mlxgpt.tui.chats import ChatStore, SavedChat, Turn
+from mlxgpt.tui.dialogs.chats import SavedChats
+from mlxgpt.tui.models import ModelChoice, OpenModel
+from mlxgpt.tui.screens.model_page import MODEL_BINDINGS, ModelPage
+from mlxgpt.tui.widgets.chat_settings import ChatSettings
+from mlxgpt.tui.widgets.prompt import Prompt
+from mlxgpt.tui.widgets.text import Text, pane
+from mlxgpt.tui.widgets.transcript import Exchange
+
+_HINTS = {
+    False: "Ask something and press Enter",
+    True: "Type the start of a text, or nothing, and press Enter",
+}
+_NEEDS_A_TURN = ("regenerate", "edit", "copy", "inspect", "export", "new")
+
+
+def _key(key: str, action: str, label: str, meaning: str, show: bool = True) -> Binding:
+    """These keys work while typing, so they come before the text box's own."""
+    return Binding(key, action, label, tooltip=meaning, show=show, priority=True)
+
+
+class ChatPage(ModelPage):
+    NAME = "chat"
+    AUTO_FOCUS = "Prompt"
+    HELP = (
+        "A model that was trained on conversations answers you; any other continues what you "
+        "type. A run that is still training answers from its latest checkpoint. Every chat is "
+        "saved as you go."
+    )
+    BINDING_GROUP_TITLE = "Chat"
+    BINDINGS = (
+        _key("escape", "cancel", "Stop", "Stop the answer"),
+        _key("ctrl+r", "regenerate", "Again", "Answer the last message again"),
+        _key("ctrl+g", "compare", "Base", "Show the base model's answers too, or stop"),
+        _key("ctrl+n", "new", "New", "Start a new chat"),
+        MODEL_BINDINGS[0],
+        _key("ctrl+t", "toggle_side", "Settings", "Hide or show the settings"),
+        _key("ctrl+s", "saved", "Saved", "Open a saved chat"),
+        _key("ctrl+y", "copy", "Copy", "Copy the last answer"),
+        _key("ctrl+f", "inspect", "Inspect", "Inspect the last answer"),
+        _key("ctrl+e", "edit", "Edit", "Edit the last message"),
+        _key("ctrl+d", "export", "Export", "Write this chat to a Markdown file"),
+        _key("pageup", "scroll(-1)", "Back", "Scroll back", show=False),
+        _key("pagedown", "scroll(1)", "On", "Scroll on", show=False),
+        MODEL_BINDINGS[1],
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.chat = SavedChat()
+        self._store = ChatStore(self.app.home)
+        self._settings = ChatSettings()
+        self._prompt = Prompt(_HINTS[False])
+        self._transcript = VerticalScroll(id="transcript")
+        self._answering: Worker[None] | None = None
+        self._comparing = False
+        self._last_ids: list[int] = []
+
+    def body(self) -> ComposeResult:
+        yield Text(id="model-line")
+        with Horizontal():
+            with Vertical():
+                yield pane(self._transcript)
+                yield self._prompt
+            yield pane(self._settings, "Settings").add_class("side")
+
+    def on_mount(self) -> None:
+        self._transcript.anchor()
+
+    def model_ready(self, changed: bool) -> None:
+        assert self.model and self.choice
+        if self.chat.source != self.choice.source:
+            self._settings.raw, self._comparing = not self.model.worker.is_chat, False
+            if self.chat.source:
+                self.action_new()
+        self.chat.source, self.chat.checkpoint = self.choice.source, self.choice.checkpoint
+
+    @on(Select.Changed)
+    def _show_mode(self) -> None:
+        self._prompt.placeholder = _HINTS[self._settings.raw]
+
+    def on_prompt_submitted(self, event: Prompt.Submitted) -> None:
+        if not self._answering and (event.text.strip() or self._settings.raw):
+            self._ask(event.text)
+
+    def _ask(self, text: str, replaces: bool = False) -> None:
+        sampling = self._settings.sampling()
+        if sampling is None:
+            self._settings.display = True
+            self._settings.focus_problem()
+        else:
+            self._answering = self._answer(text, sampling, replaces)
+            self.refresh_bindings()
+
+    @work(group="answer")
+    async def _answer(self, text: str, sampling: dict[str, Any], replaces: bool) -> None:
+        try:
+            if (model := await self.open_model()) is None:
+                return
+            if self.choice != self.app.chosen_model:  # Enter came before the model had opened.
+                self.choice = self.app.chosen_model
+                self.model_ready(changed=True)
+            if replaces:
+                self._take_back()
+            else:
+                self._prompt.clear()
+            await self._run_turn(model, text, sampling)
+        except Exception as error:
+            self.app.complain(error)
+        finally:
+            self._answering = None
+            self.refresh_bindings()
+
+    async def _run_turn(self, model: OpenModel, text: str, sampling: dict[str, Any]) -> None:
+        turn = Turn(
+            prompt=text, raw=self._settings.raw, base_answer="" if self._comparing else None
+        )
+        chat, exchange, answers = self.chat, Exchange(turn, model.worker.name), list[Answer]()
+        chat.system = self._settings.system.text
+        chat.turns.append(turn)
+        try:
+            await self._transcript.mount(exchange)
+            self._transcript.anchor()
+            exchange.answers[0].note("writing…")
+            answers = await start_answers(self.app.models, model, chat, sampling)
+            async for pieces in stream(answers):
+                turn.extend(*pieces)
+                for speech, piece in zip(exchange.answers, pieces, strict=True):
+                    speech.append(piece)
+        finally:
+            for speech, answer in zip(exchange.answers, answers, strict=False):
+                answer.cancel()
+                speech.note(answer.outcome())
+            if answers:
+                self._last_ids = answers[0].ids
+                self._save(chat)
+            elif chat is self.chat:
+                self._prompt.set_text(self._take_back())
+
+    def _take_back(self) -> str:
+        self._transcript.children[-1].remove()
+        self._last_ids = []
+        return self.chat.turns.pop().prompt
+
+    def _save(self, chat: SavedChat) -> None:
+        try:
+            self._store.save(chat)
+        except OSError as error:
+            self.app.complain(f"The chat was not saved: {error}")
+
+    def _show_chat(self, chat: SavedChat) -> None:
+        self.action_cancel()
+        self.chat, self._last_ids = chat, []
+        self._transcript.remove_children()
+        self._transcript.mount_all(Exchange(turn, Path(chat.source).name) for turn in chat.turns)
+        self.refresh_bindings()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "cancel":
+            return self._answering is not None
+        if action == "compare":
+            return bool(self.model and self.model.has_base and not self._answering)
+        if action in _NEEDS_A_TURN:
+            ready = bool(self.chat.turns) and not self._answering
+            return ready and (action != "inspect" or bool(self._last_ids))
+        return super().check_action(action, parameters)
+
+    def action_cancel(self) -> None:
+        if self._answering:
+            self._answering.cancel()
+
+    def action_regenerate(self) -> None:
+        self._ask(self.chat.turns[-1].prompt, replaces=True)
+
+    def action_edit(self) -> None:
+        self._prompt.set_text(self._take_back())
+        self._prompt.focus()
+        self.refresh_bindings()
+
+    def action_compare(self) -> None:
+        self._comparing = not self._comparing
+        self.app.tell("Comparing with the base model." if self._comparing else "Not comparing.")
+
+    def action_new(self) -> None:
+        self._show_chat(SavedChat(source=self.chat.source, checkpoint=self.chat.checkpoint))
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(self.chat.turns[-1].answer)
+        self.app.tell("Copied the answer.")
+
+    def action_inspect(self) -> None:
+        self.app.ids_to_inspect = self._last_ids
+        self.app.switch_mode("inspect")
+
+    def action_scroll(self, pages: int) -> None:
+        (self._transcript.scroll_page_up if pages < 0 else self._transcript.scroll_page_down)()
+
+    def action_export(self) -> None:
+        path = Path(f"chat-{self.chat.name}.md")
+        try:
+            with atomic_path(path) as partial:
+                partial.write_text(self.chat.as_markdown(), encoding="utf-8")
+        except OSError as error:
+            self.app.complain(error)
+        else:
+            self.app.tell(f"Wrote {path}")
+
+    @work
+    async def action_saved(self) -> None:
+        chats, problems = await in_background(self._store.read_all)
+        if problems:
+            self.app.complain(problems[0])
+        if not chats:
+            self.app.tell("No chats have been saved yet.")
+        elif chat := await self.app.push_screen_wait(SavedChats(self._store, chats)):
+            self.app.chosen_model = ModelChoice(chat.source, chat.checkpoint)
+            self._show_chat(chat)
+            self._settings.system.text = chat.system
+            self._settings.raw = any(turn.raw for turn in chat.turns[-1:])
+            self._comparing = False
+            self.follow_choice()

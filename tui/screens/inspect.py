@@ -1,0 +1,209 @@
+"""Looking inside a model as it reads a text."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.widgets import OptionList
+
+from mlxgpt.errors import MlxgptError
+from mlxgpt.terminal import printable
+from mlxgpt.tui.answering import Answer, stream
+from mlxgpt.tui.screens.model_page import MODEL_BINDINGS, ModelPage
+from mlxgpt.tui.widgets import heatmap, predictions
+from mlxgpt.tui.widgets.heatmap import HeatMap
+from mlxgpt.tui.widgets.prompt import Prompt
+from mlxgpt.tui.widgets.text import Text, pane
+from mlxgpt.tui.widgets.tokens import TokenView, token_label
+
+if TYPE_CHECKING:
+    from mlxgpt.infer.model import Model
+    from mlxgpt.infer.results import Floats, Inspection
+
+Result = TypeVar("Result")
+
+_ALTERNATIVES = 10
+_CONTINUATION_TOKENS = 40
+_SETTLE_SECONDS = 0.08  # A held arrow key starts no forward pass for the tokens that it passes.
+
+
+class InspectPage(ModelPage):
+    NAME = "inspect"
+    AUTO_FOCUS = "Prompt"
+    HELP = (
+        "Each token is coloured by how likely the model thought it. Move to a token to see what "
+        "else could have stood there, what each layer would have guessed, and which earlier "
+        "tokens each attention head looks at from it."
+    )
+    BINDING_GROUP_TITLE = "Inspect"
+    BINDINGS = (
+        Binding("enter", "alternatives", "Alternatives", tooltip="Go on from another token"),
+        Binding("t", "toggle_split", "Split", tooltip="Show how the text splits into tokens"),
+        Binding("l", "turn(1, 0)", "Layer", tooltip="Next layer's attention"),
+        Binding("h", "turn(0, 1)", "Head", tooltip="Next head's attention"),
+        Binding("L", "turn(-1, 0)", "Previous layer", show=False),
+        Binding("H", "turn(0, -1)", "Previous head", show=False),
+        Binding("e", "edit", "Edit", tooltip="Edit the text"),
+        *MODEL_BINDINGS,
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: Inspection | None = None
+        self._prompt = Prompt("Type a text and press Enter, or just Enter for the model's own")
+        self._tokens = TokenView()
+        self._split = False
+        self._layer = self._head = 0
+        self._attention: Floats | None = None  # Every head of the layer on show.
+
+    def body(self) -> ComposeResult:
+        yield Text(id="model-line")
+        yield self._prompt
+        with Horizontal():
+            with Vertical():
+                yield pane(self._tokens, "Tokens")
+                yield pane(HeatMap(), "Attention")
+            with Vertical(classes="side"):
+                with pane(Vertical(id="alternatives"), "Alternatives"):
+                    yield Text(id="token")
+                    yield OptionList(compact=True)
+                yield pane(VerticalScroll(Text(id="layers")), "Each layer's guess")
+
+    def model_ready(self, changed: bool) -> None:
+        ids, self.app.ids_to_inspect = self.app.ids_to_inspect, []
+        if ids or (changed and self.seen):
+            self._inspect(ids or self._prompt.text)
+
+    def on_prompt_submitted(self, event: Prompt.Submitted) -> None:
+        self._inspect(event.text or [], write_on=not event.text)
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        index = self._tokens.cursor
+        if self.seen and (prediction := predictions.prediction_at(self.seen, index)):
+            chosen = prediction.alternatives[event.option_index].id
+            self._inspect([*self.seen.ids[:index], chosen], write_on=True)
+
+    async def _on_model(self, function: Callable[["Model"], Result]) -> Result:
+        assert self.model
+        return await asyncio.wrap_future(self.model.worker.call(function))
+
+    @work(exclusive=True, group="inspect")
+    async def _inspect(self, prompt: str | list[int], write_on: bool = False) -> None:
+        """With `write_on`, the model first continues the ids, and the cursor stays on the last."""
+        if not await self.open_model():
+            return
+        cursor = max(len(prompt) - 1, 1) if write_on else None
+        self._tokens.border_subtitle = "writing…" if write_on else "reading…"
+        try:
+            text = await self._continued(prompt) if write_on else prompt
+            self.seen = await self._on_model(lambda m: m.inspect(text, top=_ALTERNATIVES, raw=True))
+        except Exception as error:
+            self.app.complain(error)
+        else:
+            self._show(self.seen, cursor, retype=not isinstance(prompt, str))
+
+    async def _continued(self, prompt: str | list[int]) -> list[int]:
+        assert self.model and isinstance(prompt, list)
+        worker = self.model.worker
+        ids = prompt or list(worker.tokenizer.start_ids) or worker.tokenizer.encode("\n")
+        room = max(0, worker.architecture.context - len(ids))
+        answer = Answer(worker, True, ids, {"max_tokens": min(_CONTINUATION_TOKENS, room)})
+        try:
+            async for _ in stream([answer]):
+                pass
+        finally:
+            answer.cancel()
+        return answer.ids
+
+    def _show(self, seen: "Inspection", cursor: int | None, retype: bool) -> None:
+        assert self.model
+        if retype:
+            self._prompt.set_text(printable(self.model.worker.tokenizer.decode(seen.ids)))
+        self._layer, self._head = self._layer % seen.layers, self._head % seen.heads
+        self._attention = None
+        self._draw_tokens(seen)
+        self._tokens.select(len(seen.tokens) if cursor is None else min(cursor, len(seen.tokens)))
+        self._tokens.focus()
+        self.refresh_bindings()
+
+    def _draw_tokens(self, seen: "Inspection") -> None:
+        loss = "" if seen.loss is None else f" · loss {seen.loss:.2f}"
+        self._tokens.border_title = f"{len(seen.tokens):,} tokens{loss}"
+        self._tokens.border_subtitle = None if self._split else predictions.PROBABILITY_KEY
+        self._tokens.show((predictions.split_apart if self._split else predictions.coloured)(seen))
+
+    def on_token_view_moved(self) -> None:
+        assert self.seen
+        index = self._tokens.cursor
+        prediction = predictions.prediction_at(self.seen, index)
+        self.query_one("#token", Text).show(predictions.describe_token(self.seen, index))
+        self.query_one(OptionList).set_options(
+            predictions.candidate_line(candidate, self._actual_id(self.seen))
+            for candidate in (prediction.alternatives if prediction else ())
+        )
+        self._draw_attention(self.seen)
+        self._look_deeper(self.seen, index)
+
+    def _actual_id(self, seen: "Inspection") -> int | None:
+        return (
+            seen.tokens[self._tokens.cursor].id if self._tokens.cursor < len(seen.tokens) else None
+        )
+
+    @work(exclusive=True, group="deeper")
+    async def _look_deeper(self, seen: "Inspection", index: int) -> None:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        ids, layer, layers = seen.ids, self._layer, self.query_one("#layers", Text)
+        try:
+            guesses = await self._on_model(
+                lambda model: model.layer_predictions(ids[:index], top=1) if index else []
+            )
+            layers.show(predictions.describe_layers(guesses, self._actual_id(seen)))
+            if self._attention is None:
+                self._attention = await self._on_model(lambda model: model.attention(ids, layer))
+                self._draw_attention(seen)
+        except MlxgptError as error:
+            self.query_one(HeatMap).show_problem(str(error))
+
+    def _draw_attention(self, seen: "Inspection") -> None:
+        heat_map = self.query_one(HeatMap)
+        heat_map.border_title = f"Attention · layer {self._layer} · head {self._head}"
+        heat_map.border_subtitle = heatmap.KEY
+        if self._attention is not None:
+            labels = [token_label(token.text) for token in seen.tokens]
+            query = min(self._tokens.cursor, len(labels) - 1)
+            heat_map.show(self._attention[self._head], labels, query)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action in ("alternatives", "toggle_split", "turn", "edit"):
+            return self.seen is not None and self.model is not None
+        return super().check_action(action, parameters)
+
+    def action_alternatives(self) -> None:
+        self.query_one(".side").display = True
+        options = self.query_one(OptionList)
+        options.highlighted = 0
+        options.focus()
+
+    def action_leave_field(self) -> None:
+        self._tokens.focus()
+
+    def action_edit(self) -> None:
+        self._prompt.focus()
+
+    def action_toggle_split(self) -> None:
+        assert self.seen
+        self._split = not self._split
+        self._draw_tokens(self.seen)
+
+    def action_turn(self, layers: int, heads: int) -> None:
+        assert self.seen
+        self._layer = (self._layer + layers) % self.seen.layers
+        self._head = (self._head + heads) % self.seen.heads
+        if layers:
+            self._attention = None
+            self._look_deeper(self.seen, self._tokens.cursor)
+        self._draw_attention(self.seen)

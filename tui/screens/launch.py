@@ -1,0 +1,190 @@
+"""The form that starts a run."""
+
+import asyncio
+import shlex
+from pathlib import Path
+
+from pydantic import ValidationError
+from textual import events, on, work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, HorizontalGroup, Vertical, VerticalScroll
+from textual.widgets import Button, Input, Select
+
+from mlxgpt.errors import InputError
+from mlxgpt.presets import PRESETS
+from mlxgpt.runs.folder import default_run_path, require_free
+from mlxgpt.tui.background import Lane
+from mlxgpt.tui.dialogs.files import FilePicker
+from mlxgpt.tui.dialogs.models import DEFAULT_BASE, choose_model
+from mlxgpt.tui.launch_form import FieldError, Launch
+from mlxgpt.tui.paths import short
+from mlxgpt.tui.screens.page import Page
+from mlxgpt.tui.widgets.field import Field, Form, choice_field, text_field
+from mlxgpt.tui.widgets.preview import describe_data, describe_estimate
+from mlxgpt.tui.widgets.text import MUTED, Text, pane, plain
+
+_KINDS = {"train": "Train from scratch", "finetune": "Fine-tune a model"}
+_TOKENIZERS = {"": "Fit to the data", "char": "Characters", "bpe": "Word pieces (BPE)"}
+_METHODS = {"": "LoRA adapter", "last": "Last blocks only", "full": "Every weight"}
+_BITS = {"": "As published", "8": "8 bits", "4": "4 bits"}
+_TYPING_PAUSE = 0.3
+
+
+def _fields() -> ComposeResult:
+    sizes = {name: f"{name}: {size.summary}" for name, size in PRESETS.items()}
+    browse = Button("…", action="screen.browse", compact=True)
+    choose = Button("…", action="screen.choose_base", compact=True)
+    yield choice_field("kind", "Goal", _KINDS)
+    yield text_field("data", "Data", "built-in text", browse)
+    yield text_field("model", "Base model", "", choose, value=DEFAULT_BASE, classes="finetune")
+    yield choice_field("preset", "Size", {"": "Fit to the data"} | sizes, "train")
+    yield Text("Optional", classes="heading")
+    yield choice_field("tokenizer", "Tokens", _TOKENIZERS, "train")
+    yield choice_field("method", "Method", _METHODS, "finetune")
+    yield choice_field("bits", "Base in", _BITS, "finetune")
+    yield text_field("steps", "Steps", "auto")
+    yield text_field("learning_rate", "Learn rate", "auto")
+    yield text_field("batch_size", "Batch size", "auto")
+    yield text_field("prompt", "Sample from", "a prompt")
+    yield text_field("out", "Save in", "")
+    yield text_field("flags", "More flags", "--minutes 5 --seed 1")
+
+
+class LaunchPage(Page):
+    NAME = "launch"
+    AUTO_FOCUS = "#kind"
+    HELP = (
+        "Training from scratch makes a small model that imitates your text. Fine-tuning teaches "
+        "an existing model your examples. Whatever you leave blank is chosen from the data and "
+        "this machine. More flags takes any setting of `mlxgpt train` or `mlxgpt finetune`."
+    )
+    BINDING_GROUP_TITLE = "Launch"
+    BINDINGS = (
+        Binding("ctrl+s", "start", "Start", tooltip="Start training"),
+        Binding("ctrl+o", "browse", "Choose data", tooltip="Choose a data file or folder"),
+        Binding("ctrl+l", "choose_base", "Base model", tooltip="Choose the base model"),
+        Binding("ctrl+y", "copy", "Copy command", tooltip="Copy the command line"),
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._form = Form(*_fields(), spare="flags")
+        self._launch: Launch | None = None
+        self._command = ""
+        self._previewed: object = None
+        self._planner = Lane()  # Typing on must not pile up readers of a large file.
+
+    def body(self) -> ComposeResult:
+        with Horizontal():
+            with pane(Vertical(id="form"), "New run"):
+                yield self._form
+                with HorizontalGroup(classes="buttons"):
+                    yield Button("Start training", "primary", action="screen.start", compact=True)
+            with Vertical(id="outlook", classes="side"):
+                yield pane(Text(id="estimate"), "Estimate")
+                yield pane(VerticalScroll(Text(id="preview")), "How the data reads")
+        yield pane(Text(id="command"), "The same from a shell")
+
+    def on_unmount(self) -> None:
+        self._planner.close()
+
+    def on_screen_resume(self) -> None:
+        self._check()
+
+    @on(Select.Changed)
+    @on(Input.Changed)
+    @on(Input.Submitted)
+    def _changed(self, event: Select.Changed | Input.Changed | Input.Submitted) -> None:
+        # A half-typed model name is not looked up on the hub.
+        typing = isinstance(event, Input.Changed) and event.input.has_focus
+        self._check(plan=not (typing and event.control.id == "model"))
+
+    def on_descendant_blur(self, event: events.DescendantBlur) -> None:
+        if event.widget.id == "model":
+            self._check()
+
+    def _check(self, plan: bool = True) -> None:
+        kind = self._form.field("kind").value
+        for field in self.query(Field):
+            field.display = not field.has_class(*(_KINDS.keys() - {kind}))
+        data_hint = "built-in text" if kind == "train" else "CSV, JSONL, text…"
+        self.query_one("#data", Input).placeholder = data_hint
+        self._launch = self._read()
+        self._command = ""
+        if self._launch:
+            out = self._out(self._launch)
+            self.query_one("#out", Input).placeholder = short(out)
+            self._command = shlex.join(["mlxgpt", *self._launch.arguments(out)])
+        self.query_one("#command", Text).show(self._command or plain("–", MUTED))
+        self._plan(self._launch if plan else None)
+        self.refresh_bindings()
+
+    def _read(self) -> Launch | None:
+        try:
+            launch = Launch.read(self._form.filled())
+            require_free(self._out(launch))
+        except ValidationError as error:
+            self._form.show_invalid(error)
+        except FieldError as error:
+            self._form.show_problem(error.setting, str(error))
+        except (InputError, OSError):
+            self._form.show_problem("out", "is taken or cannot be used; choose another folder")
+        else:
+            self._form.show_problem()
+            return launch
+        return None
+
+    def _out(self, launch: Launch) -> Path:
+        name = launch.data[0].resolve().stem if launch.data else "demo"
+        return launch.settings.out or default_run_path(name)
+
+    @work(exclusive=True, group="plan")
+    async def _plan(self, launch: Launch | None) -> None:
+        estimate, preview = self.query_one("#estimate", Text), self.query_one("#preview", Text)
+        estimate.add_class("-stale")
+        if launch is None:
+            return
+        await asyncio.sleep(_TYPING_PAUSE)
+        if self._previewed != (launch.data, launch.reading):
+            self._previewed = None
+            preview.show(plain("Reading…", MUTED))
+            try:
+                preview.show(describe_data((await self._planner.run(launch.summarize))[0]))
+            except Exception as error:
+                preview.show(plain(f"✗ {error}", "$error"))
+                self._form.show_problem("data", "cannot be read")
+                return
+            self._previewed = (launch.data, launch.reading)
+        try:
+            estimate.show(describe_estimate(*await self._planner.run(launch.estimate)))
+        except Exception as error:
+            estimate.show(plain(f"✗ {error}", "$error"))
+        estimate.remove_class("-stale")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "choose_base":
+            return self._form.field("model").display
+        return bool(self._command) if action == "copy" else True
+
+    def action_start(self) -> None:
+        if launch := self._read():
+            out = self._out(launch)
+            self.app.start_trainer(launch.arguments(out), out)
+        else:
+            self._form.focus_problem()
+
+    def action_copy(self) -> None:
+        self.app.copy_to_clipboard(self._command)
+        self.app.tell("Copied the command.")
+
+    @work
+    async def action_browse(self) -> None:
+        if path := await self.app.push_screen_wait(FilePicker(Path.cwd())):
+            self.query_one("#data", Input).value = short(path)
+
+    @work
+    async def action_choose_base(self) -> None:
+        if source := await choose_model(self.app):
+            self.query_one("#model", Input).value = source
+            self._check()

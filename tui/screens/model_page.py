@@ -1,0 +1,80 @@
+"""Choosing and opening the model, for both Chat and Inspect."""
+
+from functools import partial
+
+from textual import work
+from textual.binding import Binding
+
+from mlxgpt.runs.status import list_runs
+from mlxgpt.tui.background import in_background
+from mlxgpt.tui.dialogs.models import choose_checkpoint, choose_model
+from mlxgpt.tui.models import ModelChoice, OpenModel
+from mlxgpt.tui.screens.page import Page
+from mlxgpt.tui.widgets.text import MUTED, Text, cell
+
+MODEL_BINDINGS = (
+    Binding("ctrl+o", "choose_model", "Model", tooltip="Choose a model", priority=True),
+    Binding("ctrl+l", "choose_checkpoint", "Checkpoint", show=False, tooltip="Choose a checkpoint"),
+)
+
+
+class ModelPage(Page):
+    """Its body holds a Text with the id "model-line"."""
+
+    choice: ModelChoice | None = None
+    model: OpenModel | None = None
+
+    def model_ready(self, changed: bool) -> None:
+        """Called on coming to the screen, and after a choice, once the model is open."""
+        raise NotImplementedError
+
+    def on_screen_resume(self) -> None:
+        self.follow_choice()
+
+    @work(exclusive=True, group="open")
+    async def follow_choice(self) -> None:
+        if self.app.chosen_model is None:
+            runs = await in_background(partial(list_runs, self.app.runs_root))
+            trained = (ModelChoice.of(run.path) for run in runs if run.step)
+            self.app.chosen_model = self.app.chosen_model or next(trained, None)
+        if await self.open_model():
+            changed, self.choice = self.choice != self.app.chosen_model, self.app.chosen_model
+            self.model_ready(changed)
+
+    async def open_model(self) -> OpenModel | None:
+        """The chosen model, at its run's newest save. If there is none, the screen says why."""
+        line, choice = self.query_one("#model-line", Text), self.app.chosen_model
+        if choice is None:
+            line.show(cell("No model yet. Train one (2), or press ctrl+o to choose one.", MUTED))
+            self.model = None
+            return None
+        if self.model is None or choice != self.choice:
+            line.show(cell(f"◌ Opening {choice.name}…", MUTED))
+        try:
+            self.model = await in_background(partial(self.app.models.get, choice))
+        except Exception as error:
+            line.show(cell(f"✗ {error}", "$error"))
+            self.model = None
+        else:
+            name, dot, rest = self.model.label.partition(" · ")
+            line.show(cell(name, "bold") + cell(dot + rest, MUTED))
+        self.refresh_bindings()
+        return self.model
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "choose_checkpoint":
+            return bool(self.model and self.model.run)
+        return True
+
+    @work
+    async def action_choose_model(self) -> None:
+        if source := await choose_model(self.app):
+            self.app.chosen_model = ModelChoice.of(source)
+            self.follow_choice()
+
+    @work
+    async def action_choose_checkpoint(self) -> None:
+        assert self.model and self.model.run
+        if choice := await choose_checkpoint(self.app, self.model.run):
+            self.app.chosen_model = choice
+            self.follow_choice()

@@ -1,0 +1,204 @@
+"""One run, live: its curves, its figures, its samples and its controls."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from textual import work
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Horizontal, Vertical, VerticalScroll
+
+from mlxgpt.runs.control import Request, request
+from mlxgpt.runs.history import Point, thin
+from mlxgpt.runs.status import list_runs
+from mlxgpt.terminal import format_bytes, format_count
+from mlxgpt.tui.background import in_background
+from mlxgpt.tui.following import Follower, RunView
+from mlxgpt.tui.screens.run_page import RUN_BINDINGS, RunPage
+from mlxgpt.tui.widgets.chart import Chart
+from mlxgpt.tui.widgets.plot import Curve, Scale
+from mlxgpt.tui.widgets.progress import RunProgress
+from mlxgpt.tui.widgets.readings import Readings
+from mlxgpt.tui.widgets.samples import Samples
+from mlxgpt.tui.widgets.status import log_lines, loss_curves
+from mlxgpt.tui.widgets.text import Alert, Text, pane
+from mlxgpt.tui.widgets.welcome import Welcome
+
+_METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "loss": ("Loss", "{:.4g}".format),
+    "accuracy": ("Validation accuracy", "{:.1%}".format),
+    "learning_rate": ("Learning rate", "{:.2g}".format),
+    "grad_norm": ("Gradient norm", "{:.3g}".format),
+    "tokens_per_second": ("Tokens per second", format_count),
+    "memory_bytes": ("Memory", format_bytes),
+}
+_SMALL_CHARTS = ("learning_rate", "grad_norm", "tokens_per_second", "memory_bytes")
+_SMALL_BUCKETS = 64
+_MOST_STEPS_REREAD = 50_000  # A wider view has enough detail as it is.
+
+
+class TrainPage(RunPage):
+    NAME = "train"
+    AUTO_FOCUS = "#main"
+    HELP = (
+        "Loss is how surprised the model is by the next token: lower is better. Validation loss "
+        "is measured on text that it never trains on, so that is the one to trust. Training is a "
+        "process of its own, and goes on if you quit or close the terminal."
+    )
+    BINDING_GROUP_TITLE = "Train"
+    BINDINGS = (
+        Binding("p", "pause", "Pause"),
+        Binding("p", "proceed", "Continue"),
+        Binding("s", "ask('save')", "Save", tooltip="Save a checkpoint now"),
+        Binding("x", "ask('stop')", "Stop", tooltip="Stop and save"),
+        *RUN_BINDINGS[:2],
+        Binding("m", "next_metric", "Metric", tooltip="Chart the next metric"),
+        Binding("left_square_bracket", "step_samples(-1)", "Earlier", tooltip="Earlier sample"),
+        Binding("right_square_bracket", "step_samples(1)", "Later", tooltip="Later sample"),
+        *RUN_BINDINGS[2:],
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._follower: Follower | None = None
+        self._metric = "loss"
+        self._detail: dict[str, list[Point]] = {}
+        self._chart = Chart(id="main")
+
+    def body(self) -> ComposeResult:
+        yield Welcome()
+        with Vertical(id="dashboard"):
+            yield RunProgress()
+            yield Alert(id="advice")
+            with Horizontal():
+                with Vertical():
+                    yield pane(self._chart, "Loss")
+                    with Horizontal(id="small-charts"):
+                        for name in _SMALL_CHARTS:
+                            yield pane(Chart(_METRICS[name][1], id=name), _METRICS[name][0])
+                    yield Samples()
+                with Vertical(classes="side"):
+                    yield pane(Readings(), "Now")
+                    yield pane(VerticalScroll(Text(id="notices"), id="log"), "Log")
+
+    async def poll(self) -> None:
+        if self.app.watched is None:
+            runs = await in_background(partial(list_runs, self.app.runs_root))
+            self.app.watched = self.app.watched or (runs[0].path.resolve() if runs else None)
+        path = self.app.watched
+        self.set_class(path is None, "-empty")
+        if path is None:
+            self.current = self._follower = None
+            return
+        if self._follower is None or self._follower.run.path != path:
+            self._follower, self._detail = Follower(path), {}
+            self.query_one(Samples).held_step = None
+            self._chart.action_reset()
+            self._chart.focus()
+        view = await in_background(partial(self._follower.look, self.app.trainers.get(path)))
+        if view is not self.current:
+            self._show(view)
+
+    def _show(self, view: RunView) -> None:
+        before, self.current = self.current, view
+        self.query_one(RunProgress).show(view)
+        self.query_one(Readings).show(view)
+        samples = self.query_one(Samples)
+        samples.are_answers = bool(view.record and view.record.data.get("chat"))
+        samples.show(view.history.samples)
+        self.query_one("#notices", Text).show(log_lines(view.history))
+        advice = self.query_one(Alert)
+        advice.show(_advice(view))
+        advice.set_class(bool(view.summary.cause), "-error")
+        advice.set_class(bool(view.warning and not view.summary.cause), "-warning")
+        self._draw(view)
+        if before is None or _abilities(before) != _abilities(view):
+            self.refresh_bindings()
+
+    def _draw(self, view: RunView) -> None:
+        series = view.history.series
+        last_step = (view.summary.total_steps or 0) if view.is_live else 0
+        self._chart.placeholder = "Waiting for the first steps…" if view.is_live else "No steps"
+        self._chart.show(self._curves(view), last_step)
+        for name in _SMALL_CHARTS:
+            curve = Curve(" ", thin(series[name], _SMALL_BUCKETS), "secondary")
+            self.query_one(f"#{name}", Chart).show([curve], last_step)
+
+    def _curves(self, view: RunView) -> list[Curve]:
+        series = {
+            name: _spliced(points, self._detail.get(name, []))
+            for name, points in view.history.series.items()
+        }
+        if self._metric == "loss":
+            return loss_curves(series, view.history.best)
+        noisy = self._metric in ("grad_norm", "tokens_per_second")
+        return [Curve(" ", series[self._metric], "secondary", noisy=noisy)]
+
+    def on_chart_zoomed(self, event: Chart.Zoomed) -> None:
+        self._read_detail(self._chart.window)
+
+    @work(exclusive=True, group="detail")
+    async def _read_detail(self, steps: Scale | None) -> None:
+        if self._follower and steps and steps.high - steps.low <= _MOST_STEPS_REREAD:
+            read = partial(self._follower.detail, math.floor(steps.low), math.ceil(steps.high))
+            self._detail = await in_background(read)
+        else:
+            self._detail = {}
+        if self.current:
+            self._draw(self.current)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        status = self.current.summary.status if self.current else None
+        needs = {"pause": ["running"], "proceed": ["paused"], "ask": ["running", "paused"]}
+        if action in needs:
+            return status in needs[action]
+        if action in ("next_metric", "step_samples"):
+            return status is not None
+        return super().check_action(action, parameters)
+
+    def action_pause(self) -> None:
+        self.action_ask("pause")
+
+    def action_proceed(self) -> None:
+        self.action_ask("continue")
+
+    def action_ask(self, action: Request) -> None:
+        try:
+            request(self.run, action)
+        except OSError as error:
+            self.app.complain(error)
+        else:
+            if action in ("save", "stop"):
+                self.app.tell("Saving…" if action == "save" else "Saving, then stopping…")
+
+    def action_next_metric(self) -> None:
+        assert self.current
+        names = list(_METRICS)
+        self._metric = names[(names.index(self._metric) + 1) % len(names)]
+        self._chart.border_title, self._chart.format_value = _METRICS[self._metric]
+        self._draw(self.current)
+
+    def action_step_samples(self, by: int) -> None:
+        self.query_one(Samples).step(by)
+
+
+def _abilities(view: RunView) -> tuple[str, bool]:
+    return view.summary.status, view.history.saved_step is None
+
+
+def _advice(view: RunView) -> str:
+    summary = view.summary
+    if summary.cause:
+        remedy = "Press r to resume." if summary.kind else "Press 2 to change the settings."
+        return f"✗ {summary.cause}  {remedy}"
+    if view.warning:
+        return f"▲ {view.warning}"
+    return "✓ Trained. Press c to talk to it, or i to look inside." * (summary.status == "done")
+
+
+def _spliced(points: list[Point], detail: list[Point]) -> list[Point]:
+    if not detail:
+        return points
+    before = [point for point in points if point[0] < detail[0][0]]
+    return [*before, *detail, *(point for point in points if point[0] > detail[-1][0])]

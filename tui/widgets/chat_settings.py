@@ -1,0 +1,58 @@
+"""The chat's side panel: how the model is prompted and sampled."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from textual.widgets import Select, TextArea
+
+from mlxgpt.sampling import Sampling
+from mlxgpt.tui.widgets.field import Form, choice_field, text_field
+from mlxgpt.tui.widgets.text import Text
+
+_LABELS = {
+    "temperature": "Temperature",
+    "max_tokens": "Max tokens",
+    "top_k": "Top-k",
+    "top_p": "Top-p",
+    "min_p": "Min-p",
+    "repetition_penalty": "Repetition",
+    "seed": "Seed",
+}
+
+
+class ChatSettings(Form):
+    def __init__(self) -> None:
+        defaults = Sampling().model_dump(exclude_none=True)
+        self.system = TextArea(placeholder="none", highlight_cursor_line=False, compact=True)
+        self.system.cursor_blink = False
+        super().__init__(
+            choice_field("mode", "Mode", {"chat": "Chat", "raw": "Complete"}),
+            *(
+                text_field(name, label, str(defaults.get(name, "random")))
+                for name, label in _LABELS.items()
+            ),
+            Text("System prompt", classes="heading"),
+            self.system,
+        )
+
+    @property
+    def raw(self) -> bool:
+        return self.field("mode").value == "raw"
+
+    @raw.setter
+    def raw(self, raw: bool) -> None:
+        self.query_one(Select).value = "raw" if raw else "chat"
+
+    def sampling(self) -> dict[str, Any] | None:
+        """None if a field is at fault, which is then marked."""
+        typed = {name: text for name, text in self.filled().items() if name in _LABELS}
+        try:
+            sampling = Sampling.model_validate(typed)
+        except ValidationError as error:
+            self.show_invalid(error)
+            return None
+        self.show_problem()
+        return sampling.model_dump()
+
+    def on_input_changed(self) -> None:
+        self.sampling()

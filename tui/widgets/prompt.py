@@ -1,0 +1,53 @@
+"""A growing text box that Enter sends, with a history of what was sent."""
+
+from dataclasses import dataclass
+
+from textual.binding import Binding
+from textual.message import Message
+from textual.widgets import TextArea
+
+
+class Prompt(TextArea):
+    BINDING_GROUP_TITLE = "Text box"
+    BINDINGS = (
+        Binding("enter", "submit", "Send", show=False, priority=True),
+        Binding("ctrl+j,shift+enter", "new_line", "New line", show=False, priority=True),
+        Binding("up", "recall(-1)", "Earlier prompt", show=False),
+        Binding("down", "recall(1)", "Later prompt", show=False),
+    )
+
+    @dataclass
+    class Submitted(Message):
+        text: str
+
+    def __init__(self, placeholder: str) -> None:
+        super().__init__(placeholder=placeholder, highlight_cursor_line=False, classes="pane")
+        self.cursor_blink = False
+        self._sent: list[str] = []
+        self._recalled = 0
+        self._draft = ""
+
+    def set_text(self, text: str) -> None:
+        self.text = text
+        self.move_cursor(self.document.end)
+
+    def action_submit(self) -> None:
+        if self.text and self._sent[-1:] != [self.text]:
+            self._sent.append(self.text)
+        self._recalled = len(self._sent)
+        self.post_message(self.Submitted(self.text))
+
+    def action_new_line(self) -> None:
+        self.insert("\n")
+
+    def action_recall(self, direction: int) -> None:
+        """Moves the cursor while there is a line to move to, and through the history after."""
+        if direction < 0 and not self.navigator.is_first_wrapped_line(self.cursor_location):
+            self.action_cursor_up()
+        elif direction > 0 and not self.navigator.is_last_wrapped_line(self.cursor_location):
+            self.action_cursor_down()
+        elif 0 <= self._recalled + direction <= len(self._sent):
+            if self._recalled == len(self._sent):
+                self._draft = self.text
+            self._recalled += direction
+            self.set_text([*self._sent, self._draft][self._recalled])

@@ -1,0 +1,60 @@
+"""A run's latest figures, with a gauge of its memory."""
+
+from collections.abc import Iterable
+
+from mlxgpt.runs.history import History
+from mlxgpt.terminal import format_bytes, format_count, format_duration, one_line
+from mlxgpt.tui.following import RunView
+from mlxgpt.tui.widgets.painted import Line, Painted
+from mlxgpt.tui.widgets.progress import bar
+
+_MUTED = "foreground-muted"
+
+
+class Readings(Painted):
+    def __init__(self) -> None:
+        super().__init__()
+        self._view: RunView | None = None
+
+    def show(self, view: RunView) -> None:
+        self._view = view
+        self.repaint()
+
+    def paint(self, width: int, height: int) -> Iterable[Line]:
+        if not self._view:
+            return
+        history = self._view.history
+        rows = [*_quality(self._view), *_speed(history), *_totals(history)]
+        for label, value in rows[: height - 3]:
+            yield [(label, _MUTED), (value.rjust(width - len(label)), "")]
+        if history.started:
+            used = history.progress.memory_bytes if history.progress else 0
+            limit = history.started.memory_limit_bytes
+            amount = f"{format_bytes(used)} of {format_bytes(limit)}"
+            yield [("Memory", _MUTED), (amount.rjust(width - len("Memory")), "")]
+            yield bar(used / max(limit, 1), width, "secondary")
+            yield [(one_line(history.started.device), _MUTED)]
+
+
+def _quality(view: RunView) -> Iterable[tuple[str, str]]:
+    summary, validations = view.summary, view.history.validations
+    yield "Best loss", "–" if summary.best_loss is None else f"{summary.best_loss:.4f}"
+    yield "Best step", "–" if summary.best_step is None else f"{summary.best_step:,}"
+    yield "Accuracy", f"{validations[-1].accuracy:.1%}" if validations else "–"
+
+
+def _speed(history: History) -> Iterable[tuple[str, str]]:
+    if progress := history.progress:
+        step_seconds = progress.seconds / max(progress.step, 1)
+        yield "Learning rate", f"{progress.learning_rate:.3g}"
+        yield "Gradient norm", f"{progress.grad_norm:.3g}"
+        yield "Tokens/s", f"{progress.tokens_per_second:,.0f}"
+        yield "Step time", f"{step_seconds * 1000:,.0f} ms"
+        yield "Tokens seen", format_count(progress.tokens)
+        yield "Time trained", format_duration(progress.seconds)
+
+
+def _totals(history: History) -> Iterable[tuple[str, str]]:
+    yield "Last saved", "–" if history.saved_step is None else f"step {history.saved_step:,}"
+    if history.started:
+        yield "Parameters", format_count(history.started.trainable_parameters)

@@ -1,0 +1,26 @@
+"""What a newcomer sees while there are no runs."""
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.containers import Vertical, VerticalGroup
+from textual.widgets import Button
+
+from mlxgpt.tui.widgets.text import Text
+
+_LOGO = """\
+┏┳┓╻  ╻ ╻┏━╸┏━┓╺┳╸
+┃┃┃┃  ┏╋┛┃╺┓┣━┛ ┃ 
+╹ ╹┗━╸╹ ╹┗━┛╹   ╹ """  # noqa: W291
+
+
+class Welcome(Vertical):
+    BINDINGS = (Binding("up,down", "app.focus_next", "Other button", show=False),)
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup():
+            yield Text(_LOGO, id="logo")
+            yield Text("Train a language model, watch it learn, then talk to it.", classes="lead")
+            yield Button("Train the demo model", "primary", action="screen.demo", compact=True)
+            yield Text("On built-in text, in about a minute. Nothing to download.", classes="hint")
+            yield Button("Use my own data", action="app.switch_mode('launch')", compact=True)
+            yield Text("Train from scratch, or fine-tune an existing model.", classes="hint")
