@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
+   
     Field,
     StrictInt,
     ValidationError,
@@ -17,7 +17,7 @@ from mlxgpt.server.errors import ApiError
 from mlxgpt.validation import as_key, explain_invalid
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], FailFast()]
+Many = Annotated[list[Item], Field(fail_fast=True)]
 Ids = Many[StrictInt]
 Texts = str | Many[str] | Ids | Many[Ids]
 TokenCount = Annotated[int, Field(ge=0, le=limits.MAX_ANSWER_TOKENS)]
@@ -62,7 +62,7 @@ class SamplingFields(Part):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], FailFast()] | None = None
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
     stop: str | Many[str] | None = None
     seed: int | None = None
 

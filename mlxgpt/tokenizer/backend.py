@@ -14,9 +14,9 @@ class Backend:
 
         try:
             loaded: Any = tokenizers.Tokenizer.from_str(definition.decode("utf-8-sig"))
-            self._compiled = hasattr(loaded, "compile")
+            self.compiled = hasattr(loaded, "compile")
             # Some files ask for padding or truncation, which would silently change the text.
-            if self._compiled:
+            if self.compiled:
                 loaded.padding = loaded.truncation = None
                 self._tokenizer = loaded.compile()
                 added = self._tokenizer.added_tokens
@@ -49,7 +49,7 @@ class Backend:
         for text in texts:
             if not text.isascii():
                 utf8(text)
-        if self._compiled:
+        if self.compiled:
             encodings = self._tokenizer.encode_batch(
                 texts, add_special_tokens=framed, encode_special_tokens=not specials
             )

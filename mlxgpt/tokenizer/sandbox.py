@@ -21,6 +21,7 @@ from mlxgpt.errors import InputError
 _GROWTH = 8  # How much longer than its input the text may be, besides the fixed allowance.
 _COPIES = 64  # How many values of the greatest size may be built in all.
 _WIDEST_INTEGER_BITS = 4096
+_CONTAINER = 32  # What a list or dict counts for, besides its items.
 # These can return far more than they are given, so their arguments are judged beforehand.
 _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "tojson"}
 _MULTIPLYING = {"replace", "join", "translate", "wordwrap"}
@@ -58,8 +59,8 @@ def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value) + 1
     if isinstance(value, dict):
-        return 1 + sum(map(_size, value)) + sum(map(_size, value.values()))
-    return 1 + sum(map(_size, value)) if isinstance(value, list | tuple) else 1
+        return _CONTAINER + sum(map(_size, value)) + sum(map(_size, value.values()))
+    return _CONTAINER + sum(map(_size, value)) if isinstance(value, list | tuple) else 1
 
 
 def _built(value: Any) -> Any:

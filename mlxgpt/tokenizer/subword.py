@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from mlxgpt.tokenizer.word_cache import WordCache
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPACE_MARK = "\u2581"  # How vocabularies converted from sentencepiece spell a space.
 
@@ -49,7 +51,15 @@ class SubwordTokenizer(Tokenizer):
     def encode_array(self, texts: Sequence[str]) -> "list[NDArray[np.int32]]":
         import numpy as np
 
+        if self._files.kind == "bpe" and not self._backend.compiled:
+            return self._word_cache.encode(texts)
         return [np.array(ids, dtype=np.int32) for ids in self._backend.encode(list(texts))]
+
+    @cached_property
+    def _word_cache(self) -> "WordCache":
+        from mlxgpt.tokenizer.word_cache import WordCache
+
+        return WordCache(self._backend.encode)
 
     def encode_with_specials(self, text: str) -> list[int]:
         return self._backend.encode([text], specials=True)[0]

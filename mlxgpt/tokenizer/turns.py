@@ -6,6 +6,7 @@ rewrite earlier turns. So the conversation is rendered once with a mark at the e
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from mlxgpt.errors import InputError
 from mlxgpt.tokenizer.base import Message
@@ -17,25 +18,15 @@ def assistant_spans(
     text: str, messages: Sequence[Message], render: Render, endings: re.Pattern[str], mark: str
 ) -> list[tuple[int, int]]:
     """For each answer: from where generation would begin to just past its end token."""
-    marked = [_with_mark(message, f"{mark}{index}{mark}") for index, message in enumerate(messages)]
-    ends = _message_ends(text, render(marked, False), mark)
-    lead_ins: dict[str, str] = {}  # By role: what comes between its message and an answer.
+    layout = _Layout(text, messages, render, mark)
     spans: list[tuple[int, int]] = []
     for index, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        if (anchor := ends.get(index - 1)) is None:
-            start = _start_by_prefix(text, render(messages[:index], True))
-        else:
-            role = messages[index - 1]["role"]
-            if role not in lead_ins or not text.startswith(lead_ins[role], anchor):
-                lead_ins[role] = render(marked[:index], True).rpartition(mark)[2]
-            lead_in = lead_ins[role]
-            start = anchor + shared_length(lead_in, text[anchor : anchor + len(lead_in)])
-        ending = endings.search(text, start, ends.get(index + 1, len(text)))
-        end = ending.end() if ending else ends.get(index, start)
-        _require_tool_calls(message, text[start:end])
-        spans.append((start, max(start, end)))
+        if message["role"] == "assistant":
+            start = layout.answer_start(index)
+            ending = endings.search(text, start, layout.ends.get(index + 1, len(text)))
+            end = ending.end() if ending else max(start, layout.ends.get(index, start))
+            _require_tool_calls(message, text[start:end])
+            spans.append((start, end))
     return spans
 
 
@@ -44,33 +35,57 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+class _Layout:
+    def __init__(self, text: str, messages: Sequence[Message], render: Render, mark: str) -> None:
+        self._text, self._messages, self._render, self._mark = text, messages, render, mark
+        self._lead_ins: dict[str, str] = {}  # By role: what lies between its message and an answer.
+        for mark_empty in (True, False):  # Some templates treat an empty message differently.
+            self._marked = [
+                _with_mark(one, f"{mark}{index}{mark}") if mark_empty or _words(one) else one
+                for index, one in enumerate(messages)
+            ]
+            self.ends = self._message_ends()
+            if self.ends:
+                break
+
+    def _message_ends(self) -> dict[int, int]:
+        """Where each message ends in the text. Empty if the marks changed what the template did."""
+        parts = self._render(self._marked, False).split(self._mark)
+        if "".join(parts[::2]) != self._text:
+            return {}
+        places = accumulate(map(len, parts[::2]))
+        return dict(zip(map(int, parts[1::2]), places, strict=False))
+
+    def answer_start(self, index: int) -> int:
+        before, own = self.ends.get(index - 1), self.ends.get(index)
+        if before is not None and (own is None or before <= own):
+            return self._after_lead_in(index, before)
+        words = _words(self._messages[index]).lstrip()
+        if own is not None and self._text.endswith(words, 0, own):
+            return own - len(words)
+        prompt = self._render(self._messages[:index], True)
+        start = shared_length(prompt, self._text)
+        if prompt[start:].strip():
+            raise InputError("the answers cannot be found in what the chat template makes of this")
+        return start
+
+    def _after_lead_in(self, index: int, place: int) -> int:
+        role = self._messages[index - 1]["role"]
+        if role not in self._lead_ins or not self._text.startswith(self._lead_ins[role], place):
+            prompt = self._render(self._marked[:index], True)
+            self._lead_ins[role] = prompt.rpartition(self._mark)[2]
+        lead_in = self._lead_ins[role]
+        return place + shared_length(lead_in, self._text[place : place + len(lead_in)])
+
+
+def _words(message: Message) -> str:
+    return str(message["content"]).rstrip()
+
+
 def _with_mark(message: Message, mark: str) -> Message:
-    """The mark goes inside any trailing space, and never in empty text: templates test for both."""
-    content = message["content"]
-    words = content.rstrip()
-    return {**message, "content": words + mark + content[len(words) :]} if words else message
-
-
-def _message_ends(text: str, marked_text: str, mark: str) -> dict[int, int]:
-    """Where each message ends in `text`. Empty if the marks changed what the template did."""
-    parts = marked_text.split(mark)
-    if "".join(parts[::2]) != text:
-        return {}
-    ends, place = {}, 0
-    for before, index in zip(parts[::2], parts[1::2], strict=False):
-        place += len(before)
-        ends[int(index)] = place
-    return ends
-
-
-def _start_by_prefix(text: str, prompt: str) -> int:
-    """For an answer with no marked message before it."""
-    start = shared_length(prompt, text)
-    if prompt[start:].strip():
-        raise InputError(
-            "the chat template lays out this conversation so that its answers are lost"
-        )
-    return start
+    """The mark goes before any trailing space, which templates may trim."""
+    words = _words(message)
+    return {**message, "content": words + mark + message["content"][len(words) :]}
 
 
 def _require_tool_calls(message: Message, turn: str) -> None:

@@ -1,0 +1,274 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.tokenizer import (
+    FAMILIES,
+    PROSE,
+    any_text,
+    conversation,
+    reference_tokenizer,
+    scored_runs,
+    write_family,
+)
+
+from mlxgpt.errors import InputError
+from mlxgpt.tokenizer import load_tokenizer
+
+REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Très <chaud> & sec"}}]
+ARGUMENTS = {"city": "Zürich"}
+
+
+def tool_conversation(arguments=ARGUMENTS):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "QUESTION"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "RESULT", "tool_call_id": "a"},
+        {"role": "tool", "content": "RESULT", "tool_call_id": "b"},
+        {"role": "assistant", "content": "Sunny."},
+    ]
+
+
+def download(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json"]))
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, *REAL])
+def folder(request, tmp_path_factory):
+    if request.param in REAL:
+        return download(request.param)
+    return write_family(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture(scope="module")
+def ours(folder):
+    return load_tokenizer(folder).with_chat_template()
+
+
+@pytest.fixture(scope="module")
+def theirs(folder, ours):
+    # The class that AutoTokenizer picks for SmolLM2 drops the digit rule in its tokenizer.json.
+    reference = reference_tokenizer(folder, "PreTrainedTokenizerFast")
+    reference.chat_template = reference.chat_template or ours.chat_template
+    return reference
+
+
+def family(tmp_path, name, **config):
+    return load_tokenizer(write_family(tmp_path, name, **config))
+
+
+@settings(max_examples=25)
+@given(text=any_text)
+def test_plain_text_matches_transformers(ours, theirs, text):
+    ids = ours.encode(text)
+    assert [*ours.start_ids, *ids] == theirs.encode(text, split_special_tokens=True)
+    assert ours.decode(ids) == theirs.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def test_bulk_encoding_matches_transformers(ours, theirs):
+    texts = [PROSE * 30, "", "  a \n b\t c  <think> </think>d \r\n ", *PROSE.split("\n")[:4]]
+    expected = theirs(texts, add_special_tokens=False).input_ids
+    assert [ids.tolist() for ids in ours.encode_array(texts)] == expected
+
+
+@settings(max_examples=25)
+@given(ids=st.lists(st.integers(0, 420), max_size=20))
+def test_streamed_pieces_join_to_the_whole(ours, ids):
+    decoder = ours.stream_decoder()
+    assert "".join(map(decoder.push, ids)) + decoder.flush() == ours.decode(ids)
+
+
+def test_a_continuation_keeps_its_first_space(ours):
+    head, whole = ours.encode("one"), ours.encode("one two three")
+    decoder = ours.stream_decoder(continues=True)
+    assert "".join(map(decoder.push, whole[len(head) :])) == " two three"
+
+
+words = st.text('ab Hello\né图.{}"\\', max_size=12)
+
+
+@settings(max_examples=15)
+@given(contents=st.lists(words, min_size=1, max_size=5), system=st.none() | words)
+def test_chat_ids_match_transformers(ours, theirs, contents, system):
+    messages = conversation(*contents, system=system)
+    for prompt, ids in [
+        (True, ours.encode_chat(messages)),
+        (False, ours.encode_example(messages)[0]),
+    ]:
+        assert ids == theirs.apply_chat_template(
+            messages, add_generation_prompt=prompt, return_dict=False
+        )
+
+
+@settings(max_examples=15)
+@given(
+    exchanges=st.lists(st.tuples(words, words.map(str.strip)), min_size=1, max_size=4),
+    system=st.none() | words,
+)
+def test_every_answer_and_its_end_token_is_scored_and_nothing_else(ours, exchanges, system):
+    messages = conversation(*(text for pair in exchanges for text in pair), system=system)
+    runs = [run.replace("<think>\n\n</think>\n\n", "") for run in scored_runs(ours, messages)]
+    endings = [ours.decode([i]) for i in ours.stop_ids]
+    assert len(runs) == len(exchanges)
+    for run, (_, answer) in zip(runs, exchanges, strict=True):
+        assert run in [answer + ending for ending in endings]
+
+
+def test_scoring_starts_where_generation_would(ours):
+    messages = conversation("Hello", "one two")
+    prompt = ours.encode_chat(messages[:1])
+    ids, scored = ours.encode_example(messages)
+    assert ids[: scored.index(True)] == prompt
+
+
+def test_messages_that_spell_special_tokens_stay_text(ours):
+    spelt = "".join(ours.special_ids) + "\U000f0000\U000f0001"
+    specials = set(ours.special_ids.values())
+
+    def markers(text):
+        ids, _ = ours.encode_example(conversation(text, text, text, text, system=text))
+        return [i for i in ids if i in specials]
+
+    assert markers(spelt) == markers("x")
+    assert not specials & set(ours.encode(spelt))
+    assert spelt in ours.decode(ours.encode_chat(conversation(spelt)))
+    runs = scored_runs(ours, conversation(spelt, f"A{spelt}Z", spelt, "B"))
+    assert f"A{spelt}Z" in runs[0]
+    assert len(runs) == 2
+    assert spelt not in runs[1]
+
+
+def test_saving_keeps_everything(ours, tmp_path):
+    ours.save(tmp_path)
+    loaded, messages = load_tokenizer(tmp_path), conversation("Hello", "one", "two")
+    for name in ("start_ids", "end_id", "stop_ids", "fingerprint", "vocab_size"):
+        assert getattr(loaded, name) == getattr(ours, name)
+    assert loaded.with_chat_template() is loaded
+    assert reference_tokenizer(tmp_path).apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    ) == ours.encode_chat(messages)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3", "mistral"])
+def test_tool_calls_are_scored_and_their_results_are_not(tmp_path, name):
+    tokenizer, messages = family(tmp_path, name), tool_conversation()
+    expected = reference_tokenizer(tmp_path).apply_chat_template(messages, TOOLS, return_dict=False)
+    assert tokenizer.encode_example(messages, tools=TOOLS)[0] == expected
+    as_openai_sends = tool_conversation(json.dumps(ARGUMENTS))
+    assert tokenizer.encode_example(as_openai_sends, tools=TOOLS)[0] == expected
+    call, answer = scored_runs(tokenizer, messages, tools=TOOLS)
+    assert "Zürich" in call
+    assert "Sunny." in answer
+    for run in (call, answer):
+        assert not any(word in run for word in ("QUESTION", "RESULT", "chaud", "assistant"))
+        assert tokenizer.encode_with_specials(run)[-1] in tokenizer.stop_ids
+
+
+def test_the_mask_matches_the_one_that_transformers_reads_from_generation_tags(tmp_path):
+    tokenizer, messages = family(tmp_path, "qwen2"), tool_conversation() + conversation("a", "b")
+    expected = reference_tokenizer(tmp_path).apply_chat_template(
+        messages, return_assistant_tokens_mask=True
+    )
+    assert tokenizer.encode_example(messages)[1] == expected["assistant_masks"]
+
+
+def test_a_template_that_would_drop_tools_refuses_them(tmp_path):
+    tokenizer = family(tmp_path, "phi3")
+    with pytest.raises(InputError, match="no place for tools"):
+        tokenizer.encode_chat(conversation("Hello"), tools=TOOLS)
+    with pytest.raises(InputError, match="no place for tool calls"):
+        tokenizer.encode_example(tool_conversation())
+
+
+def test_a_template_that_rewrites_earlier_turns(tmp_path):
+    messages = conversation(
+        "a", "<think>\nold\n</think>\n\none", "b", "<think>\nnew\n</think>\n\ntwo"
+    )
+    runs = scored_runs(family(tmp_path, "qwen3"), messages)
+    assert runs == ["one<|im_end|>", "<think>\nnew\n</think>\n\ntwo<|im_end|>"]
+
+
+def test_answers_that_come_first_or_follow_each_other(ours):
+    roles = ["assistant", "assistant", "user", "assistant"]
+    messages = [{"role": role, "content": f"turn{i}"} for i, role in enumerate(roles)]
+    if "alternate" in ours.chat_template:
+        with pytest.raises(InputError, match="roles must alternate"):
+            ours.encode_example(messages)
+    else:
+        scored = "".join(scored_runs(ours, messages))
+        assert [f"turn{i}" in scored for i in range(4)] == [True, True, False, True]
+        assert "assistant" not in scored.lower()
+
+
+def test_a_long_conversation_is_rendered_only_a_few_times(tmp_path, monkeypatch):
+    from mlxgpt.tokenizer.template import ChatTemplate
+
+    tokenizer, calls, render = family(tmp_path, "qwen3"), [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: calls.append(1) or render(*a, **k))
+    assert len(scored_runs(tokenizer, conversation(*["one", "two"] * 300))) == 300
+    assert len(calls) < 6
+
+
+def test_a_base_model_ends_its_answers_with_the_token_it_knows():
+    tokenizer = load_tokenizer(download("openai-community/gpt2"))
+    assert not tokenizer.has_chat_template
+    assert scored_runs(tokenizer.with_chat_template(), conversation("a", "b")) == ["b<|endoftext|>"]
+
+
+def test_a_base_model_that_ships_a_template_it_never_learnt_gets_the_plain_one(tmp_path):
+    write_family(tmp_path, "qwen2", eos_token="<|endoftext|>")
+    (tmp_path / "generation_config.json").unlink()
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.special_ids["<|im_end|>"] in tokenizer.stop_ids
+    assert scored_runs(tokenizer.with_chat_template(), conversation("a", "b")) == ["b<|endoftext|>"]
+
+
+def test_a_template_with_no_end_token_gets_one(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer = family(tmp_path, "qwen2", chat_template=template)
+    runs = scored_runs(tokenizer, conversation("a", "b", "c", "d"))
+    assert runs == ["b", "d<|im_end|>"]
+
+
+def test_stop_ids_gather_from_every_file(tmp_path):
+    write_family(tmp_path, "llama3", eos_token={"content": "<|eot_id|>"}, chat_template=None)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [4, 99999, null]}')
+    (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
+    tokenizer = load_tokenizer(tmp_path)
+    assert (tokenizer.end_id, tokenizer.stop_ids) == (3, {2, 3, 4})
+
+
+def test_templates_in_a_named_list_or_their_own_file(tmp_path):
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "yes"}]
+    assert family(tmp_path, "qwen2", chat_template=named).chat_template == "yes"
+    (tmp_path / "chat_template.jinja").write_bytes("\ufefffile é".encode())
+    assert load_tokenizer(tmp_path).chat_template == "file é"
+
+
+def test_truncation_and_padding_in_the_file_are_ignored(tmp_path):
+    expected = family(tmp_path, "qwen2").encode(PROSE)
+    path = tmp_path / "tokenizer.json"
+    cut = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncation": cut}))
+    assert load_tokenizer(tmp_path).encode(PROSE) == expected
+
+
+def test_missing_parts_are_named(tmp_path):
+    with pytest.raises(InputError, match=r"no tokenizer\.json"):
+        load_tokenizer(tmp_path)
+    write_family(tmp_path, "qwen2", eos_token=None)
+    (tmp_path / "generation_config.json").unlink()
+    with pytest.raises(InputError, match="no end token"):
+        load_tokenizer(tmp_path)
