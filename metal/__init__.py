@@ -2,8 +2,10 @@
 
 from mlxgpt.metal.attend import attention, attention_weights
 from mlxgpt.metal.dispatch import KernelChoice, kernels_used, use_kernels
+from mlxgpt.metal.drop import dropout
 from mlxgpt.metal.norm import add_rms_norm, rms_norm
-from mlxgpt.metal.qkv import rope, split_qkv
+from mlxgpt.metal.qkv import split_qkv
+from mlxgpt.metal.rotate import rope
 from mlxgpt.metal.rotation import Positions, Rotation
 from mlxgpt.metal.softmax import masked_softmax
 
@@ -14,6 +16,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_weights",
+    "dropout",
     "kernels_used",
     "masked_softmax",
     "rms_norm",

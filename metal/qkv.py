@@ -1,27 +1,16 @@
+"""From the fused projection to attention's inputs: split, QK norm, RoPE and transpose at once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import mlx.core as mx
 
-from mlxgpt.metal.norm import rms_norm
-from mlxgpt.metal.rotation import Positions, Rotation
-
-
-def rope(x: mx.array, rotation: Rotation, positions: Positions = 0) -> mx.array:
-    if isinstance(positions, mx.array) and positions.ndim == 2:
-        b, h, t, d = x.shape
-        tokens = x.swapaxes(1, 2).reshape(b * t, h, 1, d)
-        return rope(tokens, rotation, positions.flatten()).reshape(b, t, h, d).swapaxes(1, 2)
-    dims = 2 * len(rotation.frequencies)
-    if rotation.magnitude != 1:
-        x = mx.concatenate([x[..., :dims] * rotation.magnitude, x[..., dims:]], axis=-1)
-    periods = mx.array([1 / f for f in rotation.frequencies])
-    return mx.fast.rope(
-        x,
-        dims,
-        traditional=rotation.adjacent,
-        base=None,
-        scale=1.0,
-        offset=positions,
-        freqs=periods,
-    )
+from mlxgpt.metal.dispatch import run
+from mlxgpt.metal.launch import SIMD_WIDTH, Constants, Team, ceil_div, launch, vector_size
+from mlxgpt.metal.norm import builtin_norm, plain_norm, rows_per_team
+from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
+from mlxgpt.metal.rotation import Positions, Rotation, position_table, sample_positions
 
 
 def split_qkv(
@@ -35,10 +24,133 @@ def split_qkv(
     q_gain: mx.array | None = None,
     k_gain: mx.array | None = None,
 ) -> tuple[mx.array, mx.array, mx.array]:
-    all_heads = qkv.reshape(*qkv.shape[:2], heads + 2 * kv_heads, -1).swapaxes(1, 2)
-    q, k, v = mx.split(all_heads, [heads, heads + kv_heads], axis=1)
-    if norm_eps is not None:
-        q, k = rms_norm(q, q_gain, norm_eps), rms_norm(k, k_gain, norm_eps)
-    if rotation:
-        q, k = rope(q, rotation, positions), rope(k, rotation, positions)
+    """Turns qkv (B, T, (H + 2 Hk) D) into q (B, H, T, D), k and v (B, Hk, T, D).
+
+    Each head of q and k is RMS-normed if `norm_eps` is given, and then rotated.
+    """
+    all_heads, least = heads + 2 * kv_heads, rotation.dims if rotation else 1
+    fits = qkv.ndim == 3 and qkv.shape[2] % all_heads == 0 and qkv.shape[2] >= all_heads * least
+    require(
+        fits, "split_qkv", f"qkv (batch, tokens, {all_heads} heads of {least} or more)", qkv=qkv
+    )
+    width, gain_dtype = qkv.shape[2] // all_heads, None
+    if q_gain is not None or k_gain is not None:
+        shapes = {None if gain is None else gain.shape for gain in (q_gain, k_gain)}
+        needs = f"norm_eps and two gains ({width},), or no gain"
+        fits = norm_eps is not None and shapes == {(width,)}
+        require(fits, "split_qkv", needs, q_gain=q_gain, k_gain=k_gain)
+        gain_dtype = None if q_gain is None else q_gain.dtype
+    table = position_table(positions, *qkv.shape[:2]) if rotation else None
+    operation = SplitQkv(qkv.dtype, heads, kv_heads, width, rotation, norm_eps, gain_dtype)
+    if rotation is None and norm_eps is None:  # Views, which cost nothing.
+        q, k, v = operation.builtin(qkv, None, None, None)
+    else:
+        q, k, v = run(operation, qkv, q_gain, k_gain, table)
     return q, k, v
+
+
+@dataclass(frozen=True)
+class SplitQkv(Operation):
+    """Takes qkv, q's gain, k's gain and a table of positions.
+
+    The kernel's results lie token by token in memory, and are transposed only as views. Fused
+    attention takes that layout and answers in it, so that its output needs no copy either.
+    """
+
+    heads: int
+    kv_heads: int
+    width: int
+    rotation: Rotation | None
+    eps: float | None
+    gain_dtype: mx.Dtype | None
+
+    @property
+    def name(self) -> str:
+        return "split_qkv"
+
+    @property
+    def result_count(self) -> int:
+        return 3
+
+    def reference(self, *inputs: Any) -> Arrays:
+        return self._composed(plain_norm, Rotation.plain, inputs)
+
+    def builtin(self, *inputs: Any) -> Arrays:
+        return self._composed(builtin_norm, Rotation.builtin, inputs)
+
+    def forward(self, *inputs: Any) -> Arrays:
+        qkv = inputs[0]
+        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        outputs = {key: ((*qkv.shape[:2], n, self.width), qkv.dtype) for key, n in counts.items()}
+        threads = qkv.size // self.width * self._team.lanes
+        parts = launch(
+            "split_qkv", self.dtype, self._constants, self._named(inputs), outputs, threads
+        )
+        return tuple(part.swapaxes(1, 2) for part in parts)
+
+    def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
+        qkv, q_gain, k_gain, _ = inputs
+        all_heads, lanes = self.heads + 2 * self.kv_heads, self._team.lanes
+        stretch = rows_per_team(qkv.size // self.width, lanes) if self.gain_dtype else 1
+        stretches = ceil_div(qkv.shape[0] * qkv.shape[1], stretch)
+        arrays = self._named([None if x is None else mx.contiguous(x) for x in inputs])
+        arrays.update(zip(("dq", "dk", "dv"), cotangents, strict=True))
+        partial_sums = ((stretches, all_heads, self.width), mx.float32) if self.gain_dtype else None
+        dqkv, *sums = launch(
+            "split_qkv_backward",
+            self.dtype,
+            {**self._constants, "STRETCH": stretch},
+            arrays,
+            {"dqkv": (qkv.shape, qkv.dtype), "dgains": partial_sums},
+            stretches * all_heads * lanes,
+            any_layout=True,
+        )
+        if not sums:
+            return dqkv, None, None
+        for_q, for_k, _ = self._split_heads(sums[0].sum(axis=0), axis=0)
+        return dqkv, for_q.sum(axis=0).astype(q_gain.dtype), for_k.sum(axis=0).astype(k_gain.dtype)
+
+    def sample(self, batch: int, length: int) -> Inputs:
+        qkv = noise(0, (batch, length, (self.heads + 2 * self.kv_heads) * self.width), self.dtype)
+        gains = [
+            noise(n, (self.width,), self.gain_dtype) if self.gain_dtype else None for n in (1, 2)
+        ]
+        return qkv, *gains, sample_positions(batch) if self.rotation else None
+
+    def _composed(
+        self, norm: Callable[..., mx.array], rotate: Callable[..., mx.array], inputs: Sequence[Any]
+    ) -> Arrays:
+        qkv, q_gain, k_gain, table = inputs
+        q, k, v = self._split_heads(
+            mx.unflatten(qkv, 2, (qkv.shape[2] // self.width, self.width)), 2
+        )
+        if self.eps is not None:
+            q, k = norm(q, q_gain, self.eps), norm(k, k_gain, self.eps)
+        q, k, v = q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
+        if self.rotation:
+            q, k = rotate(self.rotation, q, table), rotate(self.rotation, k, table)
+        return q, k, v
+
+    def _split_heads(self, x: mx.array, axis: int) -> list[mx.array]:
+        return mx.split(x, [self.heads, self.heads + self.kv_heads], axis)
+
+    def _named(self, inputs: Inputs) -> dict[str, mx.array | None]:
+        arrays = dict(zip(("qkv", "q_gain", "k_gain", "positions"), inputs, strict=True))
+        return {**arrays, "rates": self.rotation.rates if self.rotation else None}
+
+    @property
+    def _team(self) -> Team:
+        pairs = self.rotation.dims // 2 if self.rotation else self.width
+        return Team.for_row(self.width, vector_size(self.dtype, self.width, pairs), SIMD_WIDTH)
+
+    @property
+    def _constants(self) -> Constants:
+        return {
+            **self._team.constants(),
+            **(self.rotation.constants() if self.rotation else {}),
+            "HEADS": self.heads,
+            "KV_HEADS": self.kv_heads,
+            "WIDTH": self.width,
+            "NORMED": self.eps is not None,
+            "EPS": float(self.eps or 0),
+        }

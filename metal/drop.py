@@ -1,0 +1,79 @@
+"""Dropout by a hash of a seed, a row and a column. kernels/dropout.h computes the same bits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from mlxgpt.metal.dispatch import run
+from mlxgpt.metal.launch import launch, vector_size
+from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
+
+_STEPS = 2**24  # A rate is a whole number of these.
+
+
+def dropout(x: mx.array, rate: float) -> mx.array:
+    """Zeroes a share `rate` of x and enlarges the rest, drawing on MLX's random state."""
+    require(x.ndim > 0, "dropout", "x of one or more axes", x=x)
+    threshold = threshold_of(rate)
+    return run(Dropout(x.dtype, x.shape[-1], threshold), x, new_seed())[0] if threshold else x
+
+
+def threshold_of(rate: float) -> int:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1; got {rate}")
+    return int(rate * _STEPS)
+
+
+def new_seed() -> mx.array:
+    return mx.random.uniform(shape=(2,)).view(mx.uint32)
+
+
+def sample_seed() -> mx.array:
+    return mx.array([0x9ABCDEF0, 12345], mx.uint32)
+
+
+def plain_dropout(x: mx.array, seed: mx.array, threshold: int) -> mx.array:
+    width = x.shape[-1]
+    rows = mx.arange(x.size // max(width, 1), dtype=mx.uint32).reshape(*x.shape[:-1], 1)
+    row_keys = _scrambled(_scrambled(seed[0] + rows) ^ seed[1])
+    bits = _scrambled(row_keys + mx.arange(width, dtype=mx.uint32) * _word(0x9E3779B9))
+    return mx.where(bits >= _word(threshold << 8), x * (_STEPS / (_STEPS - threshold)), 0)
+
+
+def _scrambled(bits: mx.array) -> mx.array:
+    bits = (bits ^ (bits >> 16)) * _word(0x7FEB352D)
+    return (bits ^ (bits >> 15)) * _word(0x846CA68B)
+
+
+def _word(value: int) -> mx.array:
+    return mx.array(value, mx.uint32)
+
+
+@dataclass(frozen=True)
+class Dropout(Operation):
+    """Takes x and a seed."""
+
+    width: int
+    threshold: int
+
+    @property
+    def name(self) -> str:
+        return "dropout"
+
+    def reference(self, *inputs: Any) -> Arrays:
+        return (plain_dropout(inputs[0], inputs[1], self.threshold),)
+
+    def forward(self, *inputs: Any) -> Arrays:
+        x, seed = inputs
+        vector = vector_size(self.dtype, self.width)
+        constants = {"N": vector, "WIDTH": self.width, "THRESHOLD": self.threshold}
+        arrays, outputs = {"x": x.reshape(-1, self.width), "seed": seed}, {"y": (x.shape, x.dtype)}
+        return (*launch("dropout", self.dtype, constants, arrays, outputs, x.size // vector),)
+
+    def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
+        return self.forward(cotangents[0], inputs[1])
+
+    def sample(self, batch: int, length: int) -> Inputs:
+        return noise(0, (batch, length, self.width), self.dtype), sample_seed()

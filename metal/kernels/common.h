@@ -1,0 +1,86 @@
+// Shared by every kernel. A "team" is LANES neighbouring threads that share a row, each holding
+// vectors of N floats. No thread leaves before a team sum: those past the last row repeat it, and
+// store nothing.
+
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); ++i)
+
+// Stands for minus infinity, whose difference from itself is not a number.
+#define LOWEST_SCORE (-3.0e38f)
+
+template <int N>
+struct Floats {
+  float at[N];
+};
+
+template <int N>
+METAL_FUNC Floats<N> filled(float value) {
+  Floats<N> result;
+  EACH(i, N) result.at[i] = value;
+  return result;
+}
+
+template <int N>
+METAL_FUNC Floats<N> scaled(Floats<N> a, float by) {
+  EACH(i, N) a.at[i] *= by;
+  return a;
+}
+
+template <int N>
+METAL_FUNC Floats<N> product(Floats<N> a, Floats<N> b) {
+  EACH(i, N) a.at[i] *= b.at[i];
+  return a;
+}
+
+// a + b * by
+template <int N>
+METAL_FUNC Floats<N> plus_scaled(Floats<N> a, Floats<N> b, float by) {
+  EACH(i, N) a.at[i] = metal::fma(b.at[i], by, a.at[i]);
+  return a;
+}
+
+template <int N>
+METAL_FUNC float inner_product(Floats<N> a, Floats<N> b) {
+  float sum = 0.0f;
+  EACH(i, N) sum = metal::fma(a.at[i], b.at[i], sum);
+  return sum;
+}
+
+// From a (B, H, T, D) array of any layout.
+template <int N, typename Pointer, typename Steps>
+METAL_FUNC Floats<N> load_head(Pointer from, Steps steps, int batch, int head, int place, int column) {
+  const int64_t start = batch * steps[0] + head * steps[1] + place * steps[2];
+  if (steps[3] == 1) return load_floats<N>(from + start + column);
+  Floats<N> values;
+  EACH(i, N) values.at[i] = static_cast<float>(from[start + (column + i) * steps[3]]);
+  return values;
+}
+
+// For teams within one SIMD group.
+template <int LANES>
+METAL_FUNC float team_sum(float value) {
+  UNROLL for (int apart = 1; apart < LANES; apart *= 2) {
+    value += metal::simd_shuffle_xor(value, ushort(apart));
+  }
+  return value;
+}
+
+template <int LANES>
+METAL_FUNC float team_max(float value) {
+  UNROLL for (int apart = 1; apart < LANES; apart *= 2) {
+    value = metal::max(value, metal::simd_shuffle_xor(value, ushort(apart)));
+  }
+  return value;
+}
+
+// For teams of up to a threadgroup. `scratch` has a float for each SIMD group.
+template <int LANES, typename Scratch>
+METAL_FUNC float wide_team_sum(float value, Scratch scratch, int index_in_group) {
+  value = team_sum<(LANES < 32 ? LANES : 32)>(value);
+  if (LANES <= 32) return value;
+  if (index_in_group % 32 == 0) scratch[index_in_group / 32] = value;
+  threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+  float sum = 0.0f;
+  EACH(i, (LANES + 31) / 32) sum += scratch[index_in_group / LANES * LANES / 32 + i];
+  threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+  return sum;
+}

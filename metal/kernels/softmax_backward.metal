@@ -1,0 +1,34 @@
+// The gradient of softmax.metal. The weights before dropout are made again from the scores.
+
+const int index = int(thread_position_in_grid.x);
+const int queries = scores_shape[2];
+const int keys = scores_shape[3];
+const int row = index / LANES;
+const int batch = row / queries / scores_shape[1];
+const bool exists = batch < scores_shape[0];
+const int64_t start = int64_t(row) * keys;
+const int last = exists ? keys - queries + row % queries : -1;
+const int first = first_key_seen<PACKED, WINDOW>(documents, keys, batch, last);
+const float best = exists ? stats[2 * int64_t(row)] : 0.0f;
+const float inverse_sum = exists ? stats[2 * int64_t(row) + 1] : 0.0f;
+const uint row_key = THRESHOLD == 0 ? 0u : dropout_row_key(seed, row);
+
+#define WEIGHTS_AT(column)                                                                      \
+  softmax_weights(scaled(load_floats<N>(scores + start + column), SCALE), first - column, \
+                  last - column, best, inverse_sum)
+#define GRADIENTS_AT(column) \
+  after_dropout(load_floats<N>(dweights + start + column), row_key, column, THRESHOLD)
+
+float mean = 0.0f;
+for (int column = (first / N + index % LANES) * N; column <= last; column += LANES * N) {
+  mean += inner_product(WEIGHTS_AT(column), GRADIENTS_AT(column));
+}
+mean = team_sum<LANES>(mean);
+
+for (int column = index % LANES * N; exists && column < keys; column += LANES * N) {
+  Floats<N> result = filled<N>(0.0f);
+  if (column + N > first && column <= last) {
+    result = product(WEIGHTS_AT(column), plus_scaled(filled<N>(-mean * SCALE), GRADIENTS_AT(column), SCALE));
+  }
+  store_floats(dscores + start + column, result);
+}

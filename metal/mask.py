@@ -1,0 +1,65 @@
+"""Which keys a query sees: those up to its own place, within its document and its window."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxgpt.metal.launch import Constants
+from mlxgpt.metal.operation import require
+
+_NO_WINDOW = 2**30
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Queries are the last of the keys' tokens. Document ids are (B, keys)."""
+
+    packed: bool = False
+    window: int | None = None  # Keys seen by a query, its own included.
+
+    @classmethod
+    def checked(
+        cls, name: str, batch: int, keys: int, documents: mx.array | None, window: int | None
+    ) -> "Mask":
+        if documents is not None:
+            fits = documents.shape == (batch, keys) and mx.issubdtype(documents.dtype, mx.integer)
+            require(fits, name, f"integer documents ({batch}, {keys})", documents=documents)
+        if window is not None and window < 1:
+            raise ValueError(f"{name} needs a window of 1 or more; got {window}")
+        return cls(documents is not None, window if window and window < keys else None)
+
+    @property
+    def only_causal(self) -> bool:
+        return not self.packed and self.window is None
+
+    def seen(self, queries: int, keys: int, documents: mx.array | None) -> mx.array:
+        """Booleans that broadcast to (B, H, queries, keys)."""
+        places = mx.arange(keys - queries, keys)
+        behind = places[:, None] - mx.arange(keys)
+        seen = behind >= 0 if self.window is None else (behind >= 0) & (behind < self.window)
+        if documents is None:
+            return seen
+        own = (
+            documents[:, keys - queries :]
+            if queries <= keys
+            else documents[:, places * (places > 0)]
+        )
+        return seen & (own[:, None, :, None] == documents[:, None, None, :])
+
+    def constants(self) -> Constants:
+        return {"PACKED": self.packed, "WINDOW": self.window or _NO_WINDOW}
+
+    def sample(self, batch: int, keys: int) -> mx.array | None:
+        """About five documents a row, of uneven lengths."""
+        if not self.packed:
+            return None
+        share = (mx.arange(keys) + 3 * mx.arange(batch)[:, None]) / keys
+        return (5 * share**1.5).astype(mx.int32)
+
+
+def or_unread(documents: mx.array | None) -> mx.array:
+    """Kernels name their document ids even where they are compiled never to read them."""
+    return _UNREAD if documents is None else documents.astype(mx.int32)
+
+
+_UNREAD = mx.array([0], mx.int32)
