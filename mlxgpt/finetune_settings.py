@@ -20,7 +20,7 @@ class FinetuneSettings(RunSettings):
         (), "Globs for the matrices to adapt or train, such as q,v or 'mlp.*' or embedding."
     )
     blocks: int | None = option(None, "Train only this many blocks, from the top.", ge=1)
-    bits: Literal[4, 8] | None = option(None, "Quantize the base model under the adapter.")
+    bits: int | None = option(None, "Quantize the base model under the adapter, to 4 or 8 bits.")
     max_length: int | None = option(None, "Most tokens in an example; the rest is cut.", ge=2)
     batch_size: int | None = option(
         None, "Examples in a step, on average, over all machines.", ge=1, le=2**20
@@ -34,6 +34,13 @@ class FinetuneSettings(RunSettings):
         if not isinstance(listed, list | tuple) or not all(isinstance(t, str) for t in listed):
             return targets
         return [glob.strip() for item in listed for glob in item.split(",") if glob.strip()]
+
+    @field_validator("bits")
+    @classmethod
+    def _known_bits(cls, bits: int | None) -> int | None:
+        if bits not in (None, 4, 8):
+            raise ValueError("choose 4 or 8")
+        return bits
 
     @model_validator(mode="after")
     def _options_suit_the_method(self) -> Self:

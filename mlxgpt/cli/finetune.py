@@ -70,7 +70,7 @@ def show_change(result: "Result") -> None:
     stdout.print(table)
     if result.best_step and result.best_step < 0.6 * result.steps:
         stdout.print(
-            f"Held-out loss was lowest at step {result.best_step:,}, so that is what the run loads. "
+            f"Held-out loss was lowest at step {result.best_step:,}, and the run loads that. "
             "`--checkpoint latest` recalls your own examples better."
         )
 

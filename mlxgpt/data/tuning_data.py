@@ -25,14 +25,14 @@ class Losses:
 
     def sentences(self, max_length: int) -> Iterator[str]:
         outcomes = {
-            "were cut": self.cut,
-            "have no answer within it and are left out": self.unusable,
+            "cut": self.cut,
+            "left out, having no answer within it": self.unusable,
         }
         for outcome, sources in outcomes.items():
             if sources:
                 yield (
-                    f"{len(sources):,} examples over the limit of {max_length:,} tokens {outcome} "
-                    f"(first: {sources[0]}). --max-length sets the limit."
+                    f"Examples longer than --max-length {max_length} and {outcome}: "
+                    f"{len(sources):,} (first: {sources[0]})."
                 )
 
 

@@ -19,7 +19,6 @@ FEWEST_TO_HOLD_OUT = 100
 _MOST_HELD_OUT = 500
 _CONVERSATION_TOKENS, _TEXT_TOKENS = 4096, 512
 _RANK = 16
-_FEWEST_STEPS = 30
 _RATES = {"lora": 1e-3, "last": 3e-4, "full": 6e-5}  # For a short run at a width of 1,024.
 
 
@@ -67,13 +66,21 @@ def batch_size(examples: int, mean_tokens: float) -> int:
 
 
 def for_schedule(
-    settings: FinetuneSettings, examples: int, steps_per_epoch: int, width: int, validates: bool
+    settings: FinetuneSettings,
+    examples: int,
+    steps_per_epoch: int,
+    architecture: Architecture,
+    validates: bool,
 ) -> FinetuneSettings:
     if not (settings.steps or settings.epochs or settings.minutes):
-        epochs = min(math.ceil(math.sqrt(3000 / examples)), 20)  # 16 for a dozen, 1 from 3,000.
-        settings = settings.with_defaults(steps=max(epochs * steps_per_epoch, _FEWEST_STEPS))
+        epochs = min(math.ceil(math.sqrt(1700 / examples)), 20)  # 12 for a dozen, 1 from 1,700.
+        # A small model learns less from each step, and its steps cost little.
+        fewest = min(max(2_500_000_000 // architecture.parameters, 30), 200)
+        settings = settings.with_defaults(steps=max(epochs * steps_per_epoch, fewest))
     steps = completed(settings, steps_per_epoch).steps
-    settings = settings.with_defaults(learning_rate=_learning_rate(settings, steps, width))
+    settings = settings.with_defaults(
+        learning_rate=_learning_rate(settings, steps, architecture.width)
+    )
     if steps and steps < 500 and validates:
         settings = settings.with_defaults(eval_every=max(steps // 10, 5))
     return completed(settings, steps_per_epoch)

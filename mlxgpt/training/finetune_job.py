@@ -62,8 +62,9 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
     mean = sum(map(len, train)) / len(train)
     settings = settings.with_defaults(batch_size=defaults.batch_size(len(train), mean))
     batches = lay_out(network, train, held_out, settings)
-    steps_per_epoch, width = batches.steps_per_epoch, architecture.width
-    settings = defaults.for_schedule(settings, len(train), steps_per_epoch, width, bool(held_out))
+    settings = defaults.for_schedule(
+        settings, len(train), batches.steps_per_epoch, architecture, bool(held_out)
+    )
     prepare_tuning(network, settings)
 
     trial = _trial(bundle, (held_out or train)[0]) | {"held_out": bool(held_out)}
@@ -75,7 +76,7 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
         _describe(base.name, settings, len(train), len(held_out)),
         sample_prompt=prompt if isinstance(prompt, str) else prompt[-1]["content"],
         sample_tokens=SAMPLE_TOKENS,
-        rate_scales=defaults.rate_scales(settings, width),
+        rate_scales=defaults.rate_scales(settings, architecture.width),
         measures_baseline=True,
     )
     return Tuning(job, notes, trial)

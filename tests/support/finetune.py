@@ -30,14 +30,7 @@ TINY = Architecture(
     tied=True,
     rope=Rope(dims=16),
 )
-FACTS = {
-    "cat?": "mew",
-    "dog?": "woof",
-    "cow?": "moo",
-    "owl?": "hoo",
-    "bee?": "buzz",
-    "pig?": "oink",
-}
+FACTS = {"1" * 12: "mew", "2" * 12: "baa", "3" * 12: "hoo"}
 
 _FOREIGN = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 FOREIGN = {
