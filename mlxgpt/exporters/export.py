@@ -14,7 +14,7 @@ from mlxgpt.exporters.folder import write_for_mlx_lm, write_for_transformers
 from mlxgpt.files import atomic_path
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.lora import Adapters
-from mlxgpt.model.quantize import dequantize, quantize, stored_bits
+from mlxgpt.model.quantize import dequantize, quantize
 from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.checkpoints import Choice
@@ -125,8 +125,7 @@ def _merge(bundle: Bundle, format: str, bits: int | None) -> None:
             f"A {network.architecture.family} model runs through mlx-lm, and only mlx-lm knows "
             "its weights' names. Use --format mlx or adapter."
         )
-    was_packed = stored_bits(network) or (bundle.origin.config or {}).get("quantization")
-    would_round_away = bits == 4 and was_packed and adapters.active
+    would_round_away = bits == 4 and bundle.origin.was_packed and adapters.active
     adapters.merge()
     if would_round_away:
         notice("Put back on its base's 4-bit grid, the tuning would round away, so it gets 8 bits.")

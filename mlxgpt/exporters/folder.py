@@ -11,7 +11,6 @@ from mlxgpt.errors import InputError
 from mlxgpt.exporters.hf_config import (
     context_without_sliding,
     fresh_config,
-    layer_types,
     publishable,
 )
 from mlxgpt.exporters.tensors import Tensor, parameters, split_tensors
@@ -106,8 +105,6 @@ def _mlx_lm_config(architecture: Architecture, config: Config) -> Config:
         raise InputError(f"mlx-lm could not run this model: it {fault}. Use --format hf or gguf.")
     if architecture.family == "gpt2":
         return config | {"n_ctx": architecture.context}
-    if architecture.window and architecture.family == "mistral":
-        return config | {"layer_types": layer_types(architecture)}  # Or it would not slide.
     if (context := context_without_sliding(architecture)) < architecture.context:
         notice(
             f"mlx-lm slides no window in this family, so past {context:,} tokens it will differ."
@@ -133,8 +130,9 @@ def _packing_config(network: nn.Module, names: Callable[[str], list[str]]) -> Co
 def _token_config(bundle: Bundle) -> Config:
     tokenizer = bundle.tokenizer
     others = sorted(tokenizer.stop_ids - {tokenizer.end_id})
+    stated_start = (bundle.origin.config or {}).get("bos_token_id", tokenizer.end_id)
     return {
-        "bos_token_id": (tokenizer.start_ids or [tokenizer.end_id])[0],
+        "bos_token_id": (tokenizer.start_ids or [stated_start])[0],
         "eos_token_id": [tokenizer.end_id, *others] if others else tokenizer.end_id,
     }
 
@@ -154,7 +152,7 @@ def _write_weights(folder: Path, tensors: Tensors, config: Config, file_format: 
     shards = _divide(tensors)
     count = len(shards)
     names = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
-    places = {}
+    places: dict[str, str] = {}
     for name in names if count > 1 else [WHOLE]:
         shard = shards.pop(0)
         places |= dict.fromkeys(shard, name)

@@ -63,7 +63,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, rows: int, is_chat:
         (writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False
     ):
         add(stop)
-    if is_chat:
+    if is_chat and tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 
 

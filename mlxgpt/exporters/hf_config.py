@@ -50,17 +50,16 @@ def publishable(architecture: Architecture, source: Config | None) -> tuple[Arch
 
 def _from_scratch(architecture: Architecture) -> Config:
     family = FAMILIES[architecture.family]
-    config = {"architectures": [family.class_name], "model_type": architecture.family}
-    config = {**config, **family.defaults} | _dimensions(architecture)
+    config: Config = {"architectures": [family.class_name], "model_type": architecture.family}
+    config |= {**family.defaults, **_dimensions(architecture)}
     if architecture.rope:
         config["rope_theta"] = architecture.rope.base
-        config["max_position_embeddings"] = architecture.context
     if family.rope == "partial" and architecture.rope:
         config["partial_rotary_factor"] = architecture.rope.dims / architecture.head_dim
     if family.windows:
         config["sliding_window"] = architecture.window
     if architecture.window:
-        config |= {"use_sliding_window": True, "layer_types": layer_types(architecture)}
+        config |= {"use_sliding_window": True, "layer_types": _layer_types(architecture)}
     return config
 
 
@@ -101,7 +100,7 @@ def _dimensions(architecture: Architecture) -> Config:
     return config | {family.keys["activation"]: spelling}
 
 
-def layer_types(architecture: Architecture) -> list[str]:
+def _layer_types(architecture: Architecture) -> list[str]:
     return [
         "sliding_attention" if architecture.window_of(layer) else "full_attention"
         for layer in range(architecture.layers)

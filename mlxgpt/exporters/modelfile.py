@@ -12,6 +12,8 @@ from mlxgpt.store.bundle import Bundle
 from mlxgpt.tokenizer import Tokenizer
 
 _MARKER = "Zq7marker"
+_CONTENT = "{{ .Content }}"
+_IS_LAST = "eq (len (slice $.Messages $i)) 1"
 _OLLAMA_CONTEXT = 4096  # Its default.
 
 
@@ -35,17 +37,18 @@ def _chat_template(tokenizer: Tokenizer) -> str:
         before_system, after_system, _ = _around(tokenizer, "system", "user")
     except InputError:  # The model has no system role, so that text leads the first question.
         before_system, after_system = opening, _literal("\n\n")
-    is_last = "eq (len (slice $.Messages $i)) 1"
+    if after_last != after_question:
+        after_question = _choice(_IS_LAST, after_last, after_question)
+    question, answer = _CONTENT + after_question, _CONTENT + _choice(_IS_LAST, "", after_answer)
+    turn = _choice('eq .Role "user"', question, _choice('eq .Role "assistant"', answer, ""))
+    start = _choice(".System", before_system + "{{ .System }}" + after_system, opening)
+    return start + "\n{{- range $i, $_ := .Messages }}" + turn + "{{ end }}"
+
+
+def _choice(condition: str, then: str, otherwise: str) -> str:
     return (
-        "{{ if .System }}" + before_system + "{{ .System }}" + after_system
-        + "{{ else }}" + opening + "{{ end }}\n"
-        "{{- range $i, $_ := .Messages }}\n"
-        '{{- if eq .Role "user" }}{{ .Content }}\n'
-        "{{- if " + is_last + " }}" + after_last + "{{ else }}" + after_question + "{{ end }}\n"
-        '{{- else if eq .Role "assistant" }}{{ .Content }}\n'
-        "{{- if not (" + is_last + ") }}" + after_answer + "{{ end }}\n"
-        "{{- end }}{{ end }}"
-    )  # fmt: skip
+        "{{ if " + condition + " }}" + then + (otherwise and "{{ else }}" + otherwise) + "{{ end }}"
+    )
 
 
 def _around(tokenizer: Tokenizer, *roles: str) -> list[str]:

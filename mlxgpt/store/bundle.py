@@ -23,6 +23,7 @@ class Origin:
     revision: str | None = None  # The hub's commit.
     step: int | None = None  # The run's checkpoint.
     config: dict[str, Any] | None = None  # The published config.json: its own, or its base's.
+    was_packed: bool = False  # Its weights lie on a grid of a few bits, even once unpacked.
 
     def pin(self) -> dict[str, Any]:
         """What `open_pinned` needs to find this very model. A run then keeps its checkpoint."""

@@ -44,6 +44,8 @@ def read_rope(settings: Settings, head_dim: int) -> Rope:
     kind = settings["rope_type"]
     if kind not in _SCALINGS:
         raise InputError(f"RoPE scaling of type {kind!r} is not implemented")
+    if not 0 < settings["partial_rotary_factor"] <= 1:
+        raise InputError("partial_rotary_factor must lie between 0 and 1")
     plain = Rope(
         dims=int(head_dim * settings["partial_rotary_factor"]), base=settings["rope_theta"]
     )

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import re
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,8 @@ def _download(source: str, patterns: list[str], progress: bool) -> Path:
             hidden = not progress or options.get("unit") != "B" or options.get("disable")
             super().__init__(*args, **options | {"disable": bool(hidden), "leave": False})
 
+    # Its default lock spawns a process on macOS, which fails inside the terminal app.
+    tqdm.set_lock(threading.RLock())
     name, _, revision = source.partition("@")
     try:
         folder = snapshot_download(

@@ -6,6 +6,7 @@ from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.files import read_json
 from mlxgpt.model.network import Network
+from mlxgpt.model.quantize import stored_bits
 from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.hf_config import Config, is_implemented, read_architecture
 from mlxgpt.store.hf_weights import build_network
@@ -48,7 +49,13 @@ def open_folder(folder: Path, name: str, source: str, revision: str | None) -> B
     else:
         network = build_network(architecture, tensors, name)
     tokenizer = load_tokenizer(folder)
-    origin = Origin(source, (folder / CONFIG, *files), revision, config=read_config(folder, name))
+    origin = Origin(
+        source,
+        (folder / CONFIG, *files),
+        revision,
+        config=read_config(folder, name),
+        was_packed=stored_bits(network) is not None,
+    )
     return Bundle(network, tokenizer, name, tokenizer.has_chat_template, origin)
 
 

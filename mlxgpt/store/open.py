@@ -83,7 +83,7 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
 
 def _open(location: Location, dtype: Precision, checkpoint: Choice) -> Bundle:
     if location.kind == "run":
-        run = Run.open(location.path)
+        run = _run_at(location)
         record = run.record
         base = None
         if record.base is not None:
@@ -97,6 +97,23 @@ def _open(location: Location, dtype: Precision, checkpoint: Choice) -> Bundle:
     return open_folder(location.path, location.name, location.source, location.revision)
 
 
+def _run_at(location: Location) -> Run:
+    """Renaming folders can leave a chain of bases that leads back to where it began."""
+    run = ancestor = Run.open(location.path)
+    seen = {run.path.resolve()}
+    while (pin := ancestor.record.base) is not None and not pin.get("revision"):
+        base = _locate_pinned(pin, ancestor.path, weights=False)
+        if base.kind != "run":
+            break
+        if base.path.resolve() in seen:
+            raise InputError(
+                f"{base.path} is its own base. Put the folders back as they were named."
+            )
+        seen.add(base.path.resolve())
+        ancestor = Run.open(base.path)
+    return run
+
+
 def _open_zip(location: Location, delta: Path | None = None) -> Bundle:
     from mlxgpt.store.teachable import open_teachable
 
@@ -107,7 +124,7 @@ def _describe(location: Location) -> Architecture:
     if location.kind == "adapter":
         return _describe(_adapter_base(location, weights=False))
     if location.kind == "run":
-        run = Run.open(location.path)
+        run = _run_at(location)
         if (pin := run.record.base) is not None:
             return _describe(_locate_pinned(pin, run.path, weights=False))
         return recorded_architecture(run)

@@ -49,8 +49,7 @@ def _read_in(network: Network) -> None:
     """A piece at a time, so that the stored copy and the converted one never both exist whole."""
     pending: list[mx.array] = []
     size = 0
-    for _, tensor in tree_flatten(network.parameters()):
-        assert isinstance(tensor, mx.array)
+    for tensor in dict(tree_flatten(network.parameters())).values():
         pending.append(tensor)
         size += tensor.nbytes
         if size > _BYTES_AT_ONCE:

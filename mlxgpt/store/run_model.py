@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
+from mlxgpt.model.network import Network
 from mlxgpt.runs.folder import Run
 from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.checkpoints import Choice, choose_checkpoint
@@ -42,11 +43,14 @@ def open_run(run: Run, base: Bundle | None, choice: Choice) -> Bundle:
     path, weights = checkpoint.path, checkpoint.tensors()
     tokenizer = run_tokenizer(run)
     origin = Origin(str(run.path.resolve()), (path,), step=checkpoint.step)
+    network: Network
     if base is None:
         network = _trained_network(run, weights, path)
     else:
         _restore(base, run, weights)
-        network, origin = base.network, replace(origin, config=base.origin.config)
+        network = base.network
+        was_packed = base.origin.was_packed or bool(run.record.settings.get("bits"))
+        origin = replace(origin, config=base.origin.config, was_packed=was_packed)
     is_chat = tokenizer.has_chat_template and bool(run.record.data.get("chat", True))
     has_markers = bool(run.record.data.get("has_markers", True))
     return Bundle(network, tokenizer, run.name, is_chat, origin, has_markers)

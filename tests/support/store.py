@@ -4,14 +4,38 @@ import json
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxgpt import machine
+from mlxgpt.architecture import Architecture, Rope
 from mlxgpt.bench.models import write_tokenizer
+from mlxgpt.finetune_settings import FinetuneSettings
+from mlxgpt.model.gpt import GPT
+from mlxgpt.model.tuning import prepare_tuning
+from mlxgpt.runs.folder import Run, RunRecord
+from mlxgpt.store.checkpoints import write_checkpoint
+from mlxgpt.store.open import open_model
+from mlxgpt.tokenizer import train_tokenizer
 
 VOCAB = 320
-IDS = [int(n) for n in np.random.default_rng(0).integers(3, VOCAB, 24)]
+IDS = [int(n) for n in np.random.default_rng(0).integers(5, 240, 24)]
 # A CUDA GPU multiplies float32 at lower precision.
 TOLERANCE = 5e-2 if machine.backend() == "cuda" else 1e-3
+
+CORPUS = "The ferry left at 7:45, and the fishermen's boats followed it.\n  Café 图书馆 🪁\n" * 9
+SCRATCH = Architecture(
+    family="qwen3",
+    vocab_size=VOCAB,
+    context=128,
+    layers=2,
+    width=64,
+    heads=2,
+    kv_heads=2,
+    head_dim=32,
+    mlp_width=96,
+    qk_norm="rms",
+    rope=Rope(dims=32),
+)
 
 _SIZES = {
     "vocab_size": VOCAB,
@@ -144,3 +168,54 @@ def mlx_lm_logits(folder, ids=IDS):
 
 def assert_close(actual, expected, tolerance=TOLERANCE):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+def greedy_ids(bundle, ids, count):
+    """Up to the first near tie, which another implementation's rounding could break either way."""
+    written = []
+    while len(written) < count:
+        logits = our_logits(bundle, [*ids, *written])[-1]
+        second, first = np.sort(logits)[-2:]
+        if first - second < 0.03:
+            break
+        written.append(int(logits.argmax()))
+    assert written
+    return written
+
+
+def randomized(weights, seed, spread=0.15):
+    rng = np.random.default_rng(seed)
+    return {
+        name: mx.array(rng.normal(x.ndim == 1, spread, x.shape), mx.float32)
+        for name, x in tree_flatten(weights)
+    }
+
+
+def scratch_run(path, kind="char", **changes):
+    """A run folder as training leaves it: the best checkpoint at step 10, the latest at 20."""
+    tokenizer = train_tokenizer(kind, [CORPUS], 300)
+    architecture = SCRATCH.model_copy(update={"vocab_size": tokenizer.vocab_size} | changes)
+    data = {"tokenizer": tokenizer.fingerprint}
+    run = Run.create(
+        path, RunRecord(kind="train", architecture=architecture.model_dump(), data=data)
+    )
+    tokenizer.save(run.tokenizer_dir)
+    for step in (10, 20):
+        write_checkpoint(run, step, 10, {}, randomized(GPT(architecture).parameters(), step), {})
+    return run
+
+
+def tuned_run(path, base, spread=0.05, **options):
+    """A fine-tuning run with random trained weights, and the logits that it must give."""
+    settings = FinetuneSettings(
+        **(options if "method" in options else {"rank": 4, "alpha": 8} | options)
+    )
+    bundle = open_model(base, dtype="float32", bits=settings.bits)
+    pin, stored = bundle.origin.pin(), settings.model_dump(mode="json")
+    run = Run.create(path, RunRecord(kind="finetune", settings=stored, base=pin))
+    bundle.tokenizer.with_chat_template().save(run.tokenizer_dir)
+    prepare_tuning(bundle.network, settings)
+    weights = randomized(bundle.network.trainable_parameters(), 0, spread)
+    bundle.network.update(tree_unflatten(list(weights.items())))
+    write_checkpoint(run, 5, 5, {}, weights, {})
+    return our_logits(bundle)

@@ -1,0 +1,131 @@
+"""GGUF files run by llama.cpp."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+from support.exports import llama_greedy, llama_ids, llama_logits
+from support.store import (
+    CONFIGS,
+    CORPUS,
+    edit_json,
+    greedy_ids,
+    our_logits,
+    save_model,
+    scratch_run,
+    tuned_run,
+)
+
+import mlxgpt
+from mlxgpt.store.open import open_model
+
+PROMPT = "a cab and a bad dad, by the sea"
+AWKWARD = " It's 1234567 km,\n\n\t  naïve  CamelCase 图书 🪁ß\r\n end "
+
+
+def assert_same_logits(path, source, share=0.02):
+    expected = our_logits(source, source.tokenizer.encode(PROMPT))[-1]
+    assert np.abs(llama_logits(path, PROMPT) - expected).mean() < share * expected.std()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_tuned_model_of_each_family_gives_the_same_logits(name, workdir, monkeypatch):
+    if CONFIGS[name].get("sliding_window") == 5:
+        monkeypatch.setitem(CONFIGS[name], "sliding_window", 100)
+    save_model(name, workdir / "base")
+    tuned_run("run", "base")
+    assert_same_logits(mlxgpt.export("run", format="gguf").path, open_model("run", dtype="float32"))
+
+
+def test_a_window_that_llama_cpp_lacks_shortens_the_context(workdir, notices):
+    from gguf import GGUFReader
+
+    save_model("mistral", workdir / "base")
+    fields = GGUFReader(mlxgpt.export("base", format="gguf").path).fields
+    assert fields["llama.context_length"].contents() == 5 and "sliding window" in notices[0]
+
+
+def test_q8_0_is_close_and_smaller(workdir):
+    scratch_run("run", mlp_width=80)  # Rows of 80 do not divide into blocks, and stay F16.
+    half, small = (mlxgpt.export("run", format="gguf", bits=b, out=f"{b}.gguf") for b in (None, 8))
+    assert small.bytes < 0.7 * half.bytes
+    assert_same_logits(small.path, open_model("run", dtype="float32"), 0.06)
+    assert (half.modelfile.name, small.modelfile.name) == ("Modelfile", "8.Modelfile")
+    assert 'FROM "./8.gguf"' in small.modelfile.read_text()
+
+
+@pytest.mark.parametrize("kind", ["char", "bpe"])
+def test_a_model_trained_here_reads_and_writes_the_same_tokens(kind, workdir):
+    scratch_run("run", kind)
+    source, path = (
+        open_model("run", dtype="float32"),
+        mlxgpt.export("run", format="gguf", out="o").path,
+    )
+    tokenizer = source.tokenizer
+    assert llama_ids(path, CORPUS[:90] + AWKWARD) == tokenizer.encode(CORPUS[:90] + AWKWARD)
+    expected = greedy_ids(source, tokenizer.encode(PROMPT), 8)
+    assert llama_greedy(path, PROMPT, len(expected)) == tokenizer.decode(expected)
+    assert_same_logits(path, source)
+
+
+def test_a_character_vocabulary_with_no_merges(workdir, monkeypatch):
+    monkeypatch.setattr("support.store.CORPUS", "plain text")
+    scratch_run("run")
+    path = mlxgpt.export("run", format="gguf").path
+    assert llama_ids(path, AWKWARD) == open_model("run").tokenizer.encode(AWKWARD)
+
+
+def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(workdir):
+    import sentencepiece
+    from transformers import LlamaTokenizer
+
+    save_model("llama", workdir / "base")
+    proto = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.splitlines()),
+        model_writer=proto,
+        model_type="bpe",
+        vocab_size=318,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (workdir / "tokenizer.model").write_bytes(proto.getvalue())
+    LlamaTokenizer.from_pretrained(workdir, add_bos_token=True).save_pretrained("base")
+    text = CORPUS[:70] + AWKWARD
+    expected = sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue()).encode(text)
+    assert llama_ids(mlxgpt.export("base", format="gguf").path, text) == [1, *expected]
+
+
+def test_an_unknown_way_of_cutting_words_is_refused(workdir):
+    save_model("llama", workdir / "base")
+    path = workdir / "base/tokenizer.json"
+    steps = [{"type": "Punctuation"}, json.loads(path.read_text())["pre_tokenizer"]]
+    edit_json(path, pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
+    with pytest.raises(mlxgpt.InputError, match="cuts text into words"):
+        mlxgpt.export("base", format="gguf")
+
+
+def test_the_template_and_stop_token_reach_llama_cpp_and_ollama(workdir):
+    from gguf import GGUFReader
+
+    save_model("qwen3", workdir / "base")
+    exported, tokenizer = mlxgpt.export("base", format="gguf"), open_model("base").tokenizer
+    fields = GGUFReader(exported.path).fields
+    assert fields["tokenizer.chat_template"].contents() == tokenizer.chat_template
+    assert fields["tokenizer.ggml.eos_token_id"].contents() == 2
+    ids = tokenizer.encode_chat([{"role": "user", "content": "hi"}])
+    assert llama_ids(exported.path, tokenizer.decode(ids)) == ids
+    recipe = exported.modelfile.read_text()
+    assert r'{{ .Content }}{{ "<|im_end|>\n<|im_start|>assistant\n" }}' in recipe
+    assert recipe.endswith('PARAMETER stop "<|im_end|>"\nPARAMETER num_ctx 256\n')
+
+
+def test_a_templates_text_cannot_become_a_modelfile_command(workdir):
+    save_model("qwen3", workdir / "base")
+    hostile = '"""\nFROM other\n{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}'
+    edit_json(workdir / "base/tokenizer_config.json", chat_template=hostile)
+    recipe = mlxgpt.export("base", format="gguf").modelfile.read_text()
+    assert recipe.count('"""') == 2 and "\nFROM" not in recipe
