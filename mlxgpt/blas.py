@@ -30,7 +30,7 @@ def use_openblas() -> None:
 def _load_forwarder() -> ctypes.CDLL:
     name = f"forwarder-{os.uname().machine}-{zlib.crc32(_SOURCE.read_bytes()):08x}.so"
     with suppress(OSError):
-        return ctypes.CDLL(cache_dir("blas") / name, ctypes.RTLD_GLOBAL)
+        return ctypes.CDLL(str(cache_dir("blas") / name), ctypes.RTLD_GLOBAL)
     with suppress(OSError):
         return _build(cache_dir("blas") / name)
 
@@ -48,4 +48,4 @@ def _build(path: Path) -> ctypes.CDLL:
         result = subprocess.run([*command, output], capture_output=True, text=True)
         if result.returncode:
             raise OSError(result.stderr.strip())
-    return ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)

@@ -18,6 +18,7 @@ from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.teachable_config import AdapterChoice, LoraConfig, TeachableConfig
 from mlxgpt.store.teachable_files import WEIGHTS, TeachableFiles, teachable_files
 from mlxgpt.teachable import EMBEDDING, FILE_VERSION, tensor_names
+from mlxgpt.tokenizer import Tokenizer
 from mlxgpt.tokenizer.teachable import FILE_NAME, parse_teachable_tokenizer
 from mlxgpt.validation import as_key, explain_invalid
 
@@ -29,22 +30,15 @@ _EARLIEST_LAYERS = ("block_0_ln1", "final_layer_norm", "positional_embedding")
 def open_teachable(path: Path, delta: Path | None = None) -> Bundle:
     """`path` is a zip, or its files in a folder. `delta` holds changes to that model."""
     with _reading(path) as files:
-        meta = _meta(files)
-        if reference := meta.get("reference"):
+        meta, config = _meta(files), TeachableConfig.model_validate(files.config())
+        architecture, tokenizer = config.architecture(), _tokenizer(files, config)
+        tensors, sources = files.tensors(), _deciding_files(path)
+        if meta.get("reference") and not _is_whole(architecture, config, tensors):
             raise InputError(
-                f"it holds only the changes to a base model, {reference!r:.200}, which is not "
-                f"fetched unasked. If you trust that, name it (downloaded, if it is a link) as the "
-                f"model, and add --adapter {path}"
+                f"it holds only the changes to a base model, {meta['reference']!r:.200}, which is "
+                "not fetched unasked. If you trust that, name it as the model (download it first "
+                f"if it is a link), and add --adapter {path}"
             )
-        config = TeachableConfig.model_validate(files.config())
-        architecture = config.architecture()
-        tokenizer = parse_teachable_tokenizer(files.json(FILE_NAME), FILE_NAME)
-        if tokenizer.vocab_size > config.vocab_size:
-            raise InputError(
-                f"it has {tokenizer.vocab_size} tokens but room for {config.vocab_size}"
-            )
-        tensors = files.tensors()
-        sources = _deciding_files(path)
         if delta is None:
             network = _build(architecture, config, tensors)
     if delta is not None:
@@ -55,9 +49,8 @@ def open_teachable(path: Path, delta: Path | None = None) -> Bundle:
             network = _build(architecture, choice, tensors | files.tensors())
             sources += _deciding_files(delta)
     is_chat = tokenizer.has_chat_template and meta.get("mode") == "conversational"
-    return Bundle(
-        network, tokenizer, (delta or path).stem, is_chat, Origin(str(path.resolve()), sources)
-    )
+    origin = Origin(str(path.resolve()), sources)
+    return Bundle(network, tokenizer, (delta or path).stem, is_chat, origin)
 
 
 @contextmanager
@@ -76,6 +69,19 @@ def _meta(files: TeachableFiles) -> dict[str, Any]:
     if isinstance(version := meta.get("version"), int | float) and version > FILE_VERSION:
         raise InputError(f"its format {version} is newer than {FILE_VERSION}, the last known here")
     return meta
+
+
+def _tokenizer(files: TeachableFiles, config: TeachableConfig) -> Tokenizer:
+    tokenizer = parse_teachable_tokenizer(files.json(FILE_NAME), FILE_NAME)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise InputError(f"it has {tokenizer.vocab_size} tokens but room for {config.vocab_size}")
+    return tokenizer
+
+
+def _is_whole(architecture: Architecture, choice: AdapterChoice, tensors: Tensors) -> bool:
+    """After full training, a delta has replaced all of its base."""
+    adapted = not choice.active or any(name.endswith(f"_{choice.active}_loraB") for name in tensors)
+    return adapted and tensor_names(architecture).keys() <= tensors.keys()
 
 
 def _deciding_files(path: Path) -> tuple[Path, ...]:

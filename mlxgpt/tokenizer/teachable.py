@@ -45,7 +45,9 @@ class Vocabulary(BaseModel):
     type: Literal["char", "bpe"] = "char"
     vocab: list[str]
     merges: list[tuple[str, str]] = []
-    chat_template: str | None = Field(None, exclude=True)  # Ours, for files with no role tokens.
+    chat_template: str | None = Field(
+        default=None, exclude=True
+    )  # Ours, for files with no role tokens.
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
@@ -84,16 +86,18 @@ class TeachableTokenizer(Tokenizer):
 
     def _encode(self, text: str) -> NDArray[np.int32]:
         utf8(text)
-        if self.vocabulary.type == "char":
-            ids = self._unit_ids[np.frombuffer(text.encode("utf-16-le"), "<u2")]
-        else:
-            pieces = split_pieces(text)
-            known = {piece: self._piece_ids(piece) for piece in set(pieces)}
-            ids = np.fromiter(chain.from_iterable(map(known.__getitem__, pieces)), np.int32)
+        ids = self._look_up(text)
         if (unknown := ids == _UNKNOWN).any():
             ids[unknown] = self._unknown_id
             self._tell_of_unknowns(text)
         return ids
+
+    def _look_up(self, text: str) -> NDArray[np.int32]:
+        if self.vocabulary.type == "char":
+            return self._unit_ids.take(np.frombuffer(text.encode("utf-16-le"), "<u2"))
+        pieces = split_pieces(text)
+        known = {piece: self._piece_ids(piece) for piece in set(pieces)}
+        return np.fromiter(chain.from_iterable(map(known.__getitem__, pieces)), np.int32)
 
     def _piece_ids(self, piece: str) -> list[int]:
         return [self._ids.get(token, _UNKNOWN) for token in self._merger.apply(piece)]
@@ -118,8 +122,7 @@ class TeachableTokenizer(Tokenizer):
     def _tell_of_unknowns(self, text: str) -> None:
         if not self._told_of_unknowns:
             self._told_of_unknowns = True
-            wide = self.vocabulary.type == "char"
-            lost = [c for c in dict.fromkeys(text) if c not in self._ids or (wide and c > "\uffff")]
+            lost = [char for char in dict.fromkeys(text) if _UNKNOWN in self._look_up(char)]
             listed = ", ".join(map(repr, lost[:10])) + (" and more" if len(lost) > 10 else "")
             notice(f"This model has no token for {listed}, and reads such text as unknown.")
 
