@@ -9,21 +9,22 @@ class DataSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     encoding: str | None = Field(
-        None, description="Encoding of text files, such as cp1252. Detected by default."
+        default=None, description="Encoding of text files, such as cp1252. Detected by default."
     )
     text_column: str | None = Field(
-        None, description="Column of plain text: a name, or a number from 1 if there is no header."
+        default=None,
+        description="Column of plain text: a name, or a number from 1 if there is no header.",
     )
     prompt_column: str | None = Field(
-        None, description="Column of user messages: a name, or a number from 1."
+        default=None, description="Column of user messages: a name, or a number from 1."
     )
     completion_column: str | None = Field(
-        None, description="Column of answers to learn: a name, or a number from 1."
+        default=None, description="Column of answers to learn: a name, or a number from 1."
     )
     system_column: str | None = Field(
-        None, description="Column of system messages: a name, or a number from 1."
+        default=None, description="Column of system messages: a name, or a number from 1."
     )
-    messages_column: str | None = Field(None, description="Column of whole conversations.")
+    messages_column: str | None = Field(default=None, description="Column of whole conversations.")
 
     @field_validator("encoding")
     @classmethod

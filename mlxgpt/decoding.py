@@ -6,8 +6,8 @@ from pathlib import Path
 from mlxgpt.errors import InputError
 from mlxgpt.notices import notice
 
-# What editors and spreadsheets save. Each further candidate makes the guess worse for these.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "gb18030", "cp949"]
+# Only one code page: with more, short or mostly English files are taken for the wrong one.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _GARBLED = 0.2  # charset-normalizer's own bar for a reading that is not text.
 
 
@@ -28,7 +28,8 @@ def decode_text(data: bytes, encoding: str | None = None, name: str = "the input
     best = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if best is None or (best.chaos > _GARBLED and not best.encoding.startswith("utf")):
         raise InputError(
-            f"{name}: not text in a common encoding; save it as UTF-8 or name one with --encoding"
+            f"{name}: not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8, or name its "
+            "encoding with --encoding (such as cp1251, cp932, gb18030 or mac_roman)"
         )
     if not best.encoding.startswith("utf"):
         notice(f"{name} is not UTF-8 and was read as {best.encoding}; --encoding names another")

@@ -22,7 +22,8 @@ _HINTS = {
     r"=\s*-?\.\d": "write a 0 before the decimal point",
     r"=\s*[^\W\d]|=\s*[/~.]": "put text in quotes",
 }
-_LONG_DOTTED_KEY = re.compile(rf"^(?:[^.=#\n]*+\.){{{MAX_SETTINGS_KEY_PARTS}}}[^=\n]*+[=\]]", re.M)
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_DOTTED_KEY = re.compile(f"(?:{_KEY_PART}){{{MAX_SETTINGS_KEY_PARTS}}}")
 
 
 def read_settings_file(path: str | Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path, PurePath
+from typing import IO
 
 from mlxgpt.archives import damage_reported, open_archive
 from mlxgpt.data.omissions import Omissions
@@ -94,7 +95,11 @@ def _sources_on_disk(paths: Paths, omissions: Omissions) -> Iterator[Source]:
             files = _folder_files(path, omissions) if is_folder else [path]
             sizes = [file.stat().st_size for file in files]
         for file, size in zip(files, sizes, strict=True):
-            yield Source(str(file), size, partial(file.open, "rb"), named_by_user=not is_folder)
+            yield Source(str(file), size, partial(_open_binary, file), named_by_user=not is_folder)
+
+
+def _open_binary(file: Path) -> IO[bytes]:
+    return file.open("rb")
 
 
 def _require_known_kind(path: Path) -> None:

@@ -12,6 +12,7 @@ from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError
 
 _BATCH_ROWS = 64
+_PROSE_RATIO = 10
 
 
 def read_parquet_rows(source: Source, options: DataSettings, omissions: Omissions) -> Iterator[Row]:
@@ -37,10 +38,13 @@ def _rows(file: Any, source: Source, options: DataSettings, omissions: Omissions
         raise InputError(f"{source.name}: {explain_columns(columns, options)}")
     omissions.add_columns(shape.unused(columns), source.name)
     groups = map(file.metadata.row_group, range(file.num_row_groups))
-    require_modest_expansion(source, sum(group.total_byte_size for group in groups))
+    declared = sum(group.total_byte_size for group in groups)
+    require_modest_expansion(source, declared)
+    # A file that packs far better than prose may hold one huge value, repeated in every row.
+    batch_rows = _BATCH_ROWS if declared < _PROSE_RATIO * source.size else 1
 
     number = expanded = 0
-    for batch in file.iter_batches(_BATCH_ROWS, columns=shape.columns, use_threads=False):
+    for batch in file.iter_batches(batch_rows, columns=shape.columns, use_threads=False):
         expanded += batch.nbytes  # A dictionary can repeat a value far beyond the declared size.
         require_modest_expansion(source, expanded)
         for row in batch.to_pylist():
