@@ -71,7 +71,7 @@ class Server(uvicorn.Server):
 @contextmanager
 def open_server(
     open_model: Callable[[], Model],
-    alias: str,
+    source: str,
     host: str,
     port: int,
     api_key: str | None,
@@ -81,7 +81,7 @@ def open_server(
     listener, access = _listen(host, port, api_key or os.environ.get("MLXGPT_API_KEY"))
     opener = partial(_with_adapters, open_model, adapters)
     with listener, Worker(opener, limits.MAX_SERVER_REQUESTS) as worker:
-        yield Server(Served(worker, alias), access, listener)
+        yield Server(Served(worker, source), access, listener)
 
 
 def _with_adapters(open_model: Callable[[], Model], paths: Sequence[str | Path]) -> Model:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     BaseModel,
     ConfigDict,
-   
     Field,
     StrictInt,
     ValidationError,

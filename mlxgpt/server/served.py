@@ -3,6 +3,7 @@
 import reprlib
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from mlxgpt.infer.worker import Worker
@@ -14,16 +15,18 @@ _MOST_CHARACTERS_PER_TOKEN = 32
 
 
 class Served:
-    def __init__(self, worker: Worker, alias: str) -> None:
+    def __init__(self, worker: Worker, source: str) -> None:
         self.worker, self.tokenizer = worker, worker.tokenizer
         self.context = worker.architecture.context
-        self._aliases = {"", "default", alias}
+        folder = Path(worker.name)  # Clients have no need to know where it is kept.
+        self.name = folder.resolve().name if folder.is_dir() else worker.name
+        self._aliases = {"", "default", source}
         self._created = int(time.time())
         names, active = worker.call(lambda m: (list(m.adapters.names), m.adapters.active)).result()
-        self._adapters: dict[str, str | None] = {worker.name: active}
+        self._adapters: dict[str, str | None] = {self.name: active}
         if names:
-            self._adapters[f"{worker.name}:base"] = None
-            self._adapters |= {f"{worker.name}:{name}": name for name in names}
+            self._adapters[f"{self.name}:base"] = None
+            self._adapters |= {f"{self.name}:{name}": name for name in names}
 
     @property
     def names(self) -> list[str]:
@@ -31,7 +34,7 @@ class Served:
 
     def resolve(self, asked: str) -> tuple[str, str | None]:
         """A model's listed name and its adapter. What a request says is only ever a key here."""
-        name = self.worker.name if asked in self._aliases else asked
+        name = self.name if asked in self._aliases else asked
         if name not in self._adapters:
             message = f"There is no model {reprlib.repr(asked)}. Use {' or '.join(self.names)}."
             raise ApiError(404, message, code="model_not_found", param="model")
@@ -49,7 +52,7 @@ class Served:
 
     def encode_chat(self, messages: Sequence[Message], tools: Tools) -> list[int]:
         if not self.tokenizer.has_chat_template:
-            message = f"{self.worker.name} has no chat template. Use /v1/completions."
+            message = f"{self.name} has no chat template. Use /v1/completions."
             raise ApiError(400, message, param="messages")
         characters = sum(len(message["content"]) for message in messages)
         self._require_room(len(messages) + characters // _MOST_CHARACTERS_PER_TOKEN, "messages")

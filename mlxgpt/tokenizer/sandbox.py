@@ -135,13 +135,13 @@ class _Instrument(NodeTransformer):
     visit_Dict = visit_Tuple = visit_List
 
     @staticmethod
-    def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+    def _through(name: str, node: nodes.Node) -> nodes.Filter:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class MeteredEnvironment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_joined)  # type: ignore[assignment]
+    concat = staticmethod(_joined)
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(optimized=False, **options)
@@ -160,7 +160,7 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
         _meter.set(_Meter(_size(variables)))
         return template.render(variables)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = [list(value) if isinstance(value, Iterator) else value for value in args]
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.
         owner = [method.__self__] if hasattr(method, "__self__") else []

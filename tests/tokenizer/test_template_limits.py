@@ -11,7 +11,8 @@ BIG = "{% set big = 'x' * 500000 %}"
 
 
 def doubling(step, first="'xx'"):
-    return f"{{% set n = namespace(v={first}) %}}{{% for _ in range(60) %}}{step}{{% endfor %}}{{{{ n.v }}}}"
+    loop = "{% for _ in range(60) %}" + step + "{% endfor %}"
+    return "{% set n = namespace(v=" + str(first) + ") %}" + loop + "{{ n.v }}"
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_a_template_cannot_fill_memory(source):
     "source",
     [
         "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) ~ f(n - 1) }}{% endif %}{% endmacro %}{{ f(50) }}",
     ],
 )
 def test_a_template_cannot_run_for_ever(source, monkeypatch):
@@ -88,7 +89,8 @@ def test_the_limits_leave_room_for_very_large_conversations():
     messages = [{"role": "user", "content": "word\r\n" * 500}] * 1000
     source = (
         "{% set n = namespace(text='') %}{% for m in messages %}"
-        "{% set n.text = n.text ~ m.content.replace('\r\n', ' ') %}{{ messages[loop.index:] | length }}"
+        "{% set n.text = n.text ~ m.content.replace('\r\n', ' ') %}"
+        "{{ messages[loop.index:] | length }}"
         "{% endfor %}{{ n.text }}{{ messages | map(attribute='content') | join('\n\n') }}"
     )
     assert len(ChatTemplate(source).render(messages=messages[:300])) > 1_500_000
