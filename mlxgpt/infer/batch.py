@@ -9,8 +9,9 @@ from mlxgpt.errors import MlxgptError
 from mlxgpt.infer.drafts import STEP_WIDTHS
 from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import Generation
-from mlxgpt.infer.runner import Cache, cache_bytes
+from mlxgpt.infer.runner import Cache
 from mlxgpt.infer.sampler import choose, log_probabilities, top_tokens
+from mlxgpt.metal.launch import power_of_two
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,6 @@ class Batch:
     def members(self) -> list[Generation]:
         return [row for row in self._rows if row] + [row for row, _ in self._joining]
 
-    @property
-    def size(self) -> int:
-        """Bytes of cache."""
-        return sum(map(cache_bytes, [self.cache, *(cache for _, cache in self._joining)]))
-
     def join(self, generation: Generation, cache: Cache) -> None:
         self._joining.append((generation, cache))
 
@@ -65,7 +61,7 @@ class Batch:
             self._rows.append(generation)
         self._joining = []
         live = [index for index, row in enumerate(self._rows) if row]
-        size = 1 << (len(live) - 1).bit_length() if self.runner.fixed_shapes else len(live)
+        size = power_of_two(len(live)) if self.runner.fixed_shapes else len(live)
         if size != len(self._rows):
             padding = size - len(live)
             self.cache = self.cache.select(live + live[:1] * padding)

@@ -99,7 +99,7 @@ class DraftModel:
             logits = self._runner.logits(self._cache, tokens[-1])[..., : self._vocabulary]
             tokens.append(mx.argmax(logits, axis=-1).astype(mx.int32))
             mx.async_eval(tokens[-1])
-        guesses = [int(token.item()) for token in tokens[1:]]
+        guesses = [int(token) for token in tokens[1:]]
         self._read = known + guesses[:-1]
         return guesses
 

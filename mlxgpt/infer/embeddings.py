@@ -23,5 +23,5 @@ def embed(bundle: Bundle, network: Network, texts: Sequence[str | Sequence[int]]
         ids = mx.array(padded([rows[index] for index in group], context, fill=-1))
         hidden = network(mx.maximum(ids, 0)).astype(mx.float32)
         vectors[group] = np.array(mx.where(ids[..., None] >= 0, hidden, 0).sum(axis=1))
-    lengths: Floats = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors / np.maximum(lengths, 1e-12)
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors

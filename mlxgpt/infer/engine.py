@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import mlx.core as mx
+
 from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.infer.batch import Batch
 from mlxgpt.infer.drafts import Drafter, DraftModel, PromptLookup
@@ -12,11 +14,14 @@ from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import AdapterChoice, Generation, Request
 from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner
 from mlxgpt.infer.variants import Variants
-from mlxgpt.machine import explain_device_error, memory_limit
+from mlxgpt.machine import compute_dtype, explain_device_error, memory_limit
+from mlxgpt.metal.launch import power_of_two
+from mlxgpt.model.cache import capacity_for
 from mlxgpt.store.bundle import Bundle
 
 MOST_ROWS = 16
 MOST_ALTERNATIVES = 100
+_LIKELY_ANSWER = 1024  # Tokens. Clients often allow far more than they get.
 
 
 class Engine:
@@ -26,8 +31,9 @@ class Engine:
         self._bundle = bundle
         self._variants = Variants(bundle.network)
         self._draft = _draft_runner(bundle, draft) if draft else None
-        self._cache_budget = memory_limit() // 8
-        self._prefixes = Prefixes(self._cache_budget // 4)
+        spare = max(memory_limit() - mx.get_active_memory(), memory_limit() // 8)
+        self._cache_budget = spare // 3  # Changing a batch's rows holds two caches for a moment.
+        self._prefixes = Prefixes(spare // 8)
         self._waiting: deque[Generation] = deque()
         self._reading: Cache | None = None  # How far the first in line has got in its prompt.
         self._batches: dict[Runner, Batch] = {}
@@ -96,9 +102,13 @@ class Engine:
         self._waiting = deque(generation for generation in self._waiting if not generation.finished)
 
     def _has_room(self) -> bool:
-        batches = self._batches.values()
-        rows = sum(len(batch.members) for batch in batches)
-        return rows < MOST_ROWS and sum(batch.size for batch in batches) < self._cache_budget
+        """For the next in line. One long row makes every row of the cache long."""
+        running = [member for batch in self._batches.values() for member in batch.members]
+        rows, shape = [*running, self._waiting[0]], self._bundle.network.architecture
+        longest = max(len(row.window) + min(row.remaining, _LIKELY_ANSWER) for row in rows)
+        per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim * compute_dtype().size
+        size = power_of_two(len(rows)) * capacity_for(min(longest, shape.context)) * per_token
+        return not running or (len(rows) <= MOST_ROWS and size <= self._cache_budget)
 
     def _read(self, generation: Generation) -> int:
         """Read a chunk of the prompt. The last token is left for the first step."""

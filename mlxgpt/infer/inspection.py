@@ -130,7 +130,10 @@ class Inspector:
         size = max(1, chunk_rows(network.architecture.vocab_size) // 4)
         for start in range(0, len(ids), size):
             rows = slice(start, start + size)
-            yield network.head(hidden[rows]).astype(mx.float32), mx.array(targets[rows])
+            yield (
+                network.head(hidden[rows]).astype(mx.float32),
+                mx.array([int(token) for token in targets[rows]]),
+            )
 
     def _predictions(self, logits: mx.array, top: int) -> list[Prediction]:
         if not 1 <= top <= MOST_ALTERNATIVES:

@@ -10,7 +10,7 @@ from mlxgpt.infer import prompts
 from mlxgpt.infer.beams import BeamSearch
 from mlxgpt.infer.chat import Chat
 from mlxgpt.infer.embeddings import embed
-from mlxgpt.infer.engine import Engine
+from mlxgpt.infer.engine import MOST_ROWS, Engine
 from mlxgpt.infer.inspection import Inspector
 from mlxgpt.infer.prompts import Prompt
 from mlxgpt.infer.request import AdapterChoice, Request
@@ -161,10 +161,10 @@ class Model(Inspector):
 
         requests = [self.request(one, listener(at), **options) for at, one in enumerate(batch)]
         try:
-            for request in requests:
-                self.engine.submit(request)
-            unfinished = len(requests)
+            unsent, unfinished = deque(requests), len(requests)
             while unfinished:
+                while unsent and unfinished - len(unsent) < 2 * MOST_ROWS:
+                    self.engine.submit(unsent.popleft())
                 while not inbox:
                     self.engine.step()
                 index, event = inbox.popleft()

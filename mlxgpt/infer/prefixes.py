@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxgpt.infer.runner import Cache, Runner, cache_bytes
+from mlxgpt.infer.runner import Cache, Runner
 
 MOST_KEPT = 16
 
@@ -43,7 +43,8 @@ class Prefixes:
             return
         alone.lengths = [length]
         mx.async_eval(alone.arrays)  # A lazy row would hold on to its whole batch.
-        new = _Kept(runner, np.array(tokens[:length], np.int32), alone, cache_bytes(alone))
+        size = sum(array.nbytes for array in alone.arrays)
+        new = _Kept(runner, np.array(tokens[:length], np.int32), alone, size)
         others = [old for old in self._kept if not _serves(new, old)]
         self._kept = [*others[1 - MOST_KEPT :], new]
         while len(self._kept) > 1 and sum(kept.size for kept in self._kept) > self._most_bytes:

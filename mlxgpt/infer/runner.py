@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxgpt.machine import backend, compiled
+from mlxgpt.metal.launch import power_of_two
 from mlxgpt.model.cache import AlignedStep, KVCache, Layers, RaggedStep
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.network import Network
@@ -46,10 +47,6 @@ def runner_for(network: Network) -> Runner:
     return CachedRunner(network) if isinstance(network, GPT) else StatefulRunner(network)
 
 
-def cache_bytes(cache: Cache) -> int:
-    return sum(array.nbytes for array in cache.arrays)
-
-
 def read_all(runner: Runner, cache: Cache, ids: Sequence[int]) -> None:
     for start in range(0, len(ids), PROMPT_CHUNK):
         runner.read(cache, ids[start : start + PROMPT_CHUNK])
@@ -71,7 +68,7 @@ class CachedRunner:
     def read(self, cache: KVCache, ids: Sequence[int]) -> None:
         start = cache.lengths[0]
         if backend() == "cuda":  # cuDNN plans every new shape of attention, which is slow.
-            width = min(max(32, 1 << (len(ids) - 1).bit_length()), self._context - start)
+            width = min(max(32, power_of_two(len(ids))), self._context - start)
             cache.reserve(start + width)
             padded = mx.array([[*ids, *[0] * (width - len(ids))]])
             self.network(padded, cache=RaggedStep(cache.layers, mx.array([start]), width))
@@ -114,7 +111,7 @@ class States:
     def arrays(self) -> list[mx.array]:
         started = [state for state, length in zip(self.states, self.lengths, strict=True) if length]
         leaves = tree_flatten([[layer.state for layer in state] for state in started])
-        return [leaf for _, leaf in leaves if isinstance(leaf, mx.array)]
+        return [leaf for leaf in dict(leaves).values() if isinstance(leaf, mx.array)]
 
     def can_rewind_to(self, length: int) -> bool:
         return length == self.lengths[0]

@@ -1,11 +1,13 @@
 """Chooses tokens from logits, on the device and without sorting the vocabulary."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import mlx.core as mx
 
-from mlxgpt.machine import compiled
+from mlxgpt.machine import Backend, backend, compiled
+from mlxgpt.metal.launch import power_of_two
 from mlxgpt.sampling import Sampling
 
 _BINS = 1024
@@ -21,22 +23,31 @@ def choose(logits: mx.array, options: Sequence[Sampling], draws: list[list[float
     which is still safe to look up in an embedding.
     """
     if all(row.greedy for row in options):
-        return _kernel(None)(logits)
-    filters = any(row.top_k for row in options), any(row.top_p < 1 for row in options)
-    vocabulary = logits.shape[-1]
-    knobs = [
-        [1 / row.temperature, min(row.top_k or vocabulary, vocabulary), row.top_p, row.min_p]
-        if not row.greedy
-        else [1.0, vocabulary, 1.0, 1.0]  # A min-p of 1 and a draw of 0 give the first maximum.
-        for row in options
-    ]
+        return _compiled(_likeliest)(logits)
+    knobs = [_knobs(row, logits.shape[-1]) for row in options]
+    most_k = int(max(top_k for _, top_k, _, _ in knobs))
+    candidates = most_k and power_of_two(most_k)  # Few variants to compile.
+    draw = _compiled(_drawn, candidates, any(top_p < 1 for _, _, top_p, _ in knobs))
     draws = [[0.0] * len(at) if row.greedy else at for row, at in zip(options, draws, strict=True)]
-    return _kernel(filters)(logits, mx.array(knobs, mx.float32), mx.array(draws, mx.float32))
+    return draw(logits, mx.array(knobs, mx.float32), mx.array(draws, mx.float32))
+
+
+def _knobs(options: Sampling, vocabulary: int) -> list[float]:
+    if options.greedy:
+        return [1.0, 0, 1.0, 1.0]  # A min-p of 1 and a draw of 0 give the first maximum.
+    top_k = options.top_k if options.top_k < vocabulary else 0
+    return [1 / options.temperature, top_k, options.top_p, options.min_p]
+
+
+def _compiled(function: Callable[..., mx.array], *constants: int) -> Callable[..., mx.array]:
+    return _compiled_on(backend(), function, constants)
 
 
 @cache
-def _kernel(filters: tuple[bool, bool] | None) -> Callable[..., mx.array]:
-    return compiled(_likeliest) if filters is None else compiled(partial(_drawn, *filters))
+def _compiled_on(
+    _: Backend, function: Callable[..., mx.array], constants: tuple[int, ...]
+) -> Callable[..., mx.array]:
+    return compiled(partial(function, *constants))
 
 
 def _likeliest(logits: mx.array) -> mx.array:
@@ -48,19 +59,18 @@ def _checked(tokens: mx.array, peaks: mx.array) -> mx.array:
 
 
 def _drawn(
-    uses_top_k: bool, uses_top_p: bool, logits: mx.array, knobs: mx.array, draws: mx.array
+    candidates: int, uses_top_p: bool, logits: mx.array, knobs: mx.array, draws: mx.array
 ) -> mx.array:
     sharpness, top_k, top_p, min_p = (knobs[:, column, None, None] for column in range(4))
     peaks = logits.max(axis=-1, keepdims=True).astype(mx.float32)
     depths = (peaks - logits.astype(mx.float32)) * sharpness
     weights = mx.exp(-depths)
-    if uses_top_k:
-        ones = mx.ones(depths.shape, mx.int32)
-        weights = mx.where(_shallowest(depths, ones, top_k.astype(mx.int32)), weights, 0)
+    if candidates:
+        kth = mx.take_along_axis(top_tokens(logits, candidates), (top_k - 1).astype(mx.int32), -1)
+        kept = logits >= mx.take_along_axis(logits, kth, axis=-1)
+        weights = mx.where(kept | (top_k == 0), weights, 0)
     if uses_top_p:
-        mass = mx.round(weights * (_MASS_UNITS / weights.sum(-1, keepdims=True))).astype(mx.int32)
-        kept = _shallowest(depths, mass, mx.maximum(top_p * _MASS_UNITS, 1).astype(mx.int32))
-        weights = mx.where(kept | (top_p == 1), weights, 0)
+        weights = mx.where(_nucleus(depths, weights, top_p) | (top_p == 1), weights, 0)
     weights = mx.where((weights >= min_p) | (depths == 0), weights, 0)
     # A parallel running sum can wobble, so tokens of no weight are ruled out by name.
     running = mx.where(weights > 0, mx.cumsum(weights, axis=-1), -1)
@@ -68,12 +78,14 @@ def _drawn(
     return _checked(mx.argmax(reached.astype(mx.uint8), axis=-1), peaks[..., 0])
 
 
-def _shallowest(depths: mx.array, amounts: mx.array, wanted: mx.array) -> mx.array:
-    """Marks the tokens, from the likeliest down, until their amounts add up to `wanted`.
+def _nucleus(depths: mx.array, weights: mx.array, top_p: mx.array) -> mx.array:
+    """Marks the tokens, from the likeliest down, until they hold `top_p` of the weight.
 
     Two histograms find the cut, the second within one bin of the first. Tokens within
     _DEEPEST / _BINS² = 0.00003 nats of it count as ties, and are kept.
     """
+    amounts = mx.round(weights * (_MASS_UNITS / weights.sum(-1, keepdims=True))).astype(mx.int32)
+    wanted = mx.maximum(top_p * _MASS_UNITS, 1).astype(mx.int32)
     fine = mx.where(depths < _DEEPEST, depths * (_BINS**2 / _DEEPEST), _BINS**2 - 1)
     level = fine.astype(mx.int32)
     coarse = level // _BINS
@@ -96,8 +108,8 @@ def top_tokens(scores: mx.array, count: int) -> mx.array:
     They all lie in the `count` blocks with the highest maxima, so only those are sorted.
     """
     *leading, size = scores.shape
-    block = 64
-    if size <= 2 * block * count:
+    block = math.isqrt(size // count)  # The two sorts are then equally short.
+    if block < 4:
         return mx.argsort(-scores, axis=-1)[..., :count]
     padding = [(0, 0)] * len(leading) + [(0, -size % block)]
     padded = mx.pad(scores, padding, constant_values=-mx.inf)

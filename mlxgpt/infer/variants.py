@@ -25,7 +25,7 @@ class Variants:
 
     def refresh(self) -> bool:
         """Drop the runners if the weights have been replaced since, and say so."""
-        weights = [leaf for _, leaf in tree_flatten(self._network.parameters())]
+        weights = list(dict(tree_flatten(self._network.parameters())).values())
         changed = list(map(id, weights)) != list(map(id, self._weights))
         if changed:
             self._weights, self._runners = weights, {}

@@ -1,5 +1,6 @@
 """The one thread that owns a model. MLX arrays belong to the thread that made them."""
 
+import atexit
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from mlxgpt.errors import MlxgptError
 from mlxgpt.infer.results import Completion, Event, Token
 
 if TYPE_CHECKING:
+    from mlxgpt.infer.engine import Engine
     from mlxgpt.infer.model import Model
     from mlxgpt.infer.prompts import Prompt
     from mlxgpt.infer.request import Request
@@ -45,6 +47,7 @@ class Worker:
         self._model = opened.result()
         self.name, self.is_chat = self._model.name, self._model.is_chat
         self.tokenizer, self.architecture = self._model.tokenizer, self._model.architecture
+        atexit.register(self.close)  # A thread that is still inside MLX would crash the exit.
 
     def call(self, function: Callable[["Model"], Result]) -> "Future[Result]":
         """Run `function(model)` between two steps. It must not return MLX arrays."""
@@ -91,6 +94,7 @@ class Worker:
             self._closed = True
             self._jobs.put(None)
         self._thread.join()
+        atexit.unregister(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -110,10 +114,16 @@ class Worker:
             request.on_event(error)
 
     def _run(self, open_model: Callable[[], "Model"], opened: "Future[Model]") -> None:
+        import mlx.core as mx
+
         _settle(opened, open_model)
-        if opened.exception():
-            return
-        engine, closing = opened.result().engine, False
+        if not opened.exception():
+            self._serve(opened.result().engine)
+        mx.synchronize()
+        mx.clear_streams()  # MLX leaves this to each thread that has used it.
+
+    def _serve(self, engine: "Engine") -> None:
+        closing = False
         while engine.busy or not closing:
             with suppress(queue.Empty):
                 while not closing:

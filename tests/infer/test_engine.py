@@ -221,3 +221,14 @@ def test_each_request_ends_exactly_once():
     request.cancel()
     model.engine.step()
     assert [isinstance(event, Completion) for event in events] == [False, False, True]
+
+
+def test_a_long_prompt_waits_if_it_would_swell_the_whole_batch(monkeypatch):
+    steps = spy(monkeypatch, "logits")
+    model = tiny_model(context=2000)
+    model.engine._cache_budget = 4 * 256 * 2 * 2 * 2 * 8 * 4  # Four short rows in float32.
+    prompts = [random_ids(5), random_ids(6), random_ids(7), random_ids(1500)]
+    done = model.complete_batch(prompts, temperature=0, max_tokens=12, lookup=False)
+    assert [ids.shape[0] for ids in steps[-12:]] == [1] * 12
+    assert steps[0].shape[0] >= 3
+    assert_greedy(model.bundle.network, prompts[-1], done[-1].token_ids)
