@@ -17,7 +17,6 @@ from numpy.typing import NDArray
 from mlxgpt.data.batch import UNSCORED, Batch
 from mlxgpt.data.example import Conversation
 
-LENGTH_STEP = 32
 MOST_SHAPES = 5  # Each is compiled once, and keeps buffers of its own sizes.
 _SAVING_WORTH_A_SHAPE = 0.03
 
@@ -51,7 +50,10 @@ class Shelf:
 
 
 class ExampleBatches:
-    """`row_tokens` is the length to pack to, or None for length buckets."""
+    """`row_tokens` is the length to pack to, or None for length buckets.
+
+    Every row's length is a `multiple`.
+    """
 
     def __init__(
         self,
@@ -61,12 +63,14 @@ class ExampleBatches:
         batch_tokens: int,
         row_tokens: int | None,
         seed: int,
+        multiple: int = 32,
     ) -> None:
         self._seed = seed
         self._packed = row_tokens is not None
         shuffled = [train[index] for index in self._order(len(train), 0)]
-        shortest = _round_up(min(row_tokens or 0, batch_tokens))
-        lengths = row_lengths([len(example) for example in (*train, *held_out)], shortest)
+        needed = np.array([len(example) for example in (*train, *held_out)])
+        needed = needed.clip(min(row_tokens or 0, batch_tokens))
+        lengths = row_lengths(-(-needed // multiple) * multiple)
         self._train = self._shelve(shuffled, lengths, batch_tokens)
         self._held_out = self._shelve(sorted(held_out, key=len)[::-1], lengths, batch_tokens)
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
@@ -147,12 +151,12 @@ def pack(examples: Sequence[Encoded], length: int) -> list[Row]:
     return rows
 
 
-def row_lengths(lengths: Sequence[int], shortest: int) -> list[int]:
+def row_lengths(lengths: NDArray[np.int64]) -> list[int]:
     """A few lengths that fit every example, so that one long example does not pad the rest.
 
     Adds, one at a time, the length that saves the most padding, while that is worth a shape.
     """
-    needed, counts = np.unique([max(_round_up(n), shortest) for n in lengths], return_counts=True)
+    needed, counts = np.unique(lengths, return_counts=True)
 
     def padded(chosen: list[int]) -> int:
         return int(np.array(chosen)[np.searchsorted(chosen, needed)] @ counts)
@@ -164,10 +168,6 @@ def row_lengths(lengths: Sequence[int], shortest: int) -> list[int]:
             break
         chosen = better
     return chosen
-
-
-def _round_up(length: int) -> int:
-    return -(-length // LENGTH_STEP) * LENGTH_STEP
 
 
 def _even_share(rows: int, most: int) -> int:

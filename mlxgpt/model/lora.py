@@ -170,7 +170,8 @@ def _adapt(base: nn.Module, parts: list[Projection], adapter: Adapter, dropout: 
     a = mx.concatenate([adapter.factors[part.name][0] for part in parts]).astype(mx.float32)
     mx.eval(a, b, spread)
     kind = LoRAEmbedding if isinstance(base, EMBEDDING) else LoRALinear
-    return kind(base, a, b, spread, dropout)
+    is_whole = adapter.scale == 1 and parts[0].outputs == rows
+    return kind(base, a, b, None if is_whole else spread, dropout)
 
 
 def _read_back(network: Network, adapter: Adapter) -> Adapter:

@@ -28,17 +28,18 @@ class LowRank(nn.Module):
 
     Projections that share one matrix (q, k and v) keep updates of their own in two products:
     their A's are stacked, and B is block-diagonal. While it trains, `lora_b` holds only the
-    blocks, and `spread` (rows, blocks, 1) places and scales them.
+    blocks, and `spread` (rows, blocks, 1) places and scales them, unless that would change nothing.
     """
 
     def __init__(
-        self, base: nn.Module, a: mx.array, b: mx.array, spread: mx.array, dropout: float
+        self, base: nn.Module, a: mx.array, b: mx.array, spread: mx.array | None, dropout: float
     ) -> None:
         super().__init__()
         self.base = base
         self.lora_a = a
         self.lora_b = b
-        self._spread = spread
+        if spread is not None:
+            self._spread = spread
         self.dropout = dropout
         self.train(base.training)
 
@@ -46,7 +47,7 @@ class LowRank(nn.Module):
         """Work B out once, in the base's precision, for a layer that will not be trained."""
         dtype = full_matrix(self.base).dtype
         self.lora_a, self.lora_b = self.factors(dtype)
-        del self["_spread"]
+        self.pop("_spread", None)
         mx.eval(self.lora_a, self.lora_b)
         self.freeze()
 

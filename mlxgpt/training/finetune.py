@@ -17,9 +17,8 @@ from mlxgpt.store.run_model import run_tokenizer
 from mlxgpt.training.conduct import conduct
 from mlxgpt.training.finetune_job import Material, build_tuning
 from mlxgpt.training.job import Callback, Job, Result
-from mlxgpt.training.memory import compute_dtype, plan_memory
+from mlxgpt.training.memory import Estimate, compute_dtype, plan_memory
 from mlxgpt.training.recorded import create_run, describe_data, recorded_data, recorded_settings
-from mlxgpt.training.scratch import Estimate
 
 
 def finetune(

@@ -92,6 +92,7 @@ def lay_out(
         batch_tokens=round(settings.batch_size * sum(map(len, train)) / len(train)),
         row_tokens=ROW_TOKENS[machine.backend()] if network.packs else None,
         seed=settings.seed,
+        multiple=128 if machine.backend() == "cuda" else 32,  # For its fused attention.
     )
 
 

@@ -50,15 +50,15 @@ def test_an_adapter_adds_its_product_to_each_matrix(changes, targets, trainable)
     assert_close(logits_of(network), expected)
 
 
-@pytest.mark.parametrize("targets", [(), ("q", "v", "embedding")])
-def test_stacked_projections_get_the_gradients_of_separate_adapters(targets):
+@pytest.mark.parametrize(("targets", "alpha"), [((), 5), ((), 3), (("q", "up", "embedding"), 3)])
+def test_stacked_projections_get_the_gradients_of_separate_adapters(targets, alpha):
     ids = mx.array([[5, 9, 200, 31], [7, 7, 120, 4]])
 
     def loss(network):
         return nn.losses.cross_entropy(network.head(network(ids)), ids[:, ::-1]).sum()
 
     network = tiny_network().freeze()
-    adapter = random_adapter(network, targets)
+    adapter = random_adapter(network, targets, rank=3, alpha=alpha)
     by_hand = mx.grad(lambda f: loss(add_by_hand(tiny_network(), f, adapter.scale)))
     expected = by_hand(adapter.factors)
     adapters = adapted(network, adapter, trainable=True)
