@@ -1,6 +1,7 @@
 """Which keys a query sees: those up to its own place, within its document and its window."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import mlx.core as mx
 
@@ -39,11 +40,7 @@ class Mask:
         seen = behind >= 0 if self.window is None else (behind >= 0) & (behind < self.window)
         if documents is None:
             return seen
-        own = (
-            documents[:, keys - queries :]
-            if queries <= keys
-            else documents[:, places * (places > 0)]
-        )
+        own = documents[:, mx.maximum(places, 0)]
         return seen & (own[:, None, :, None] == documents[:, None, None, :])
 
     def constants(self) -> Constants:
@@ -59,7 +56,9 @@ class Mask:
 
 def or_unread(documents: mx.array | None) -> mx.array:
     """Kernels name their document ids even where they are compiled never to read them."""
-    return _UNREAD if documents is None else documents.astype(mx.int32)
+    return _unread() if documents is None else documents.astype(mx.int32)
 
 
-_UNREAD = mx.array([0], mx.int32)
+@cache
+def _unread() -> mx.array:
+    return mx.array([0], mx.int32)

@@ -36,11 +36,11 @@ def run_benchmarks(
             failures[area] = f"{type(error).__name__}: {error}"
         gc.collect()
         mx.clear_cache()
-    header = {"format": REPORT_FORMAT, "machine": _describe_machine(), "quick": quick}
+    header = {"format": REPORT_FORMAT, "machine": describe_machine(), "quick": quick}
     return {**header, "results": results, "failures": failures}
 
 
-def _describe_machine() -> dict[str, Any]:
+def describe_machine() -> dict[str, Any]:
     """Nothing here identifies the owner: reports are pasted in public."""
     versions = {"mlxgpt": __version__, "python": platform.python_version()}
     for package in ("mlx", "mlx-lm"):
