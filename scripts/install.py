@@ -24,7 +24,7 @@ def evaluate(code: str) -> str:
 
 
 def pip_install(*args: str | Path) -> None:
-    command = [PYTHON, "-P", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    command = [PYTHON, "-P", "-m", "pip", "install", "-qq", "--disable-pip-version-check"]
     subprocess.run([*command, *args], check=True)
 
 

@@ -36,19 +36,12 @@ jobs:
         with:
           init-shell: none
 
-      - name: Require Metal
+      - name: Require Metal, and check each kernel on it
         if: runner.os == 'macOS'
         run: |
-          scripts/run --version
-          .venv/bin/python - <<'PYTHON'
-          import mlx.core as mx
-          from mlxgpt import machine
-
-          assert machine.backend() == "metal", "This runner has no Metal GPU."
-          assert mx.arange(4).sum().item() == 6
-          print(mx.device_info())
-          PYTHON
           scripts/run doctor
+          .venv/bin/python -c 'from mlxgpt.machine import backend; assert backend() == "metal"'
+          echo MLXGPT_REQUIRE_METAL=1 >>"$GITHUB_ENV"
 
       - name: Lint and test
         run: .ci/run
