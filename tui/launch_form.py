@@ -14,7 +14,7 @@ from mlxgpt.tui.paths import short, typed_path
 
 if TYPE_CHECKING:
     from mlxgpt.data.summary import DataSummary
-    from mlxgpt.training.scratch import Estimate
+    from mlxgpt.training.memory import Estimate
 
 
 class FieldError(InputError):

@@ -59,7 +59,11 @@ def time_ours(work: Work) -> Timing:
         job = Job(bundle, batches, completed(settings, batches.steps_per_epoch), "")
         plan = plan_memory(bundle.network, job.settings, batches.largest_shape)
         machine.limit_memory(plan.estimated_bytes)
-        stepper, meter, seconds = Stepper(job, plan, Team()), Meter(0, 0.0, 0.0), []
+        stepper, meter, seconds = (
+            Stepper(job.bundle.network, job.settings, plan, Team()),
+            Meter(0, 0.0, 0.0),
+            [],
+        )
         mx.reset_peak_memory()
         for _ in range(1 + work.repeats):
             start = time.perf_counter()

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
+from mlxgpt import metal
+
 
 @contextmanager
 def drawing_from(key: mx.array) -> Iterator[None]:
@@ -22,5 +24,8 @@ def drop(x: mx.array, rate: float, shape: tuple[int, ...] | None = None) -> mx.a
     """Zero a share `rate` of the entries (or of the slices that `shape` broadcasts over)."""
     if not rate:
         return x
-    keep = mx.random.bernoulli(1 - rate, shape or x.shape)
-    return mx.where(keep, x * (1 / (1 - rate)), 0)
+    return (
+        metal.dropout(x, rate)
+        if shape is None
+        else x * metal.dropout(mx.ones(shape, x.dtype), rate)
+    )

@@ -33,7 +33,7 @@ class Loop:
         self, job: Job, run: Run, plan: MemoryPlan, team: Team, control: Control, emit: Callback
     ) -> None:
         self._job, self._settings, self._control, self._emit = job, job.settings, control, emit
-        self._stepper = Stepper(job, plan, team)
+        self._stepper = Stepper(job.bundle.network, job.settings, plan, team, job.rate_scales)
         self._keeper = Keeper(run, self._stepper, team, job.keeps_best)
         self.position = at = self._keeper.restore()
         self._sampler = Sampler(job, self._stepper, emit if team.leads else None)

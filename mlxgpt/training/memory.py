@@ -16,6 +16,7 @@ from mlxgpt.training.optimizer import Optimizer
 from mlxgpt.training.weights import plan_stacks, trained_weights
 
 _USABLE_SHARE = 0.85  # The estimate is only so good, and the buffer cache needs room too.
+_MOST_TOKENS_PER_PASS = 2**14  # Fills any GPU; more would only take memory.
 # A few seconds on the slowest Apple GPU; macOS ends work that holds the GPU for much longer.
 _MOST_METAL_FLOP_PER_PASS = 8e12
 
@@ -31,6 +32,15 @@ class MemoryPlan:
     notes: tuple[str, ...]  # What was changed to make it fit.
 
 
+@dataclass(frozen=True)
+class Estimate:
+    """What a run would be, before it is started."""
+
+    description: str
+    steps: int | None
+    memory: MemoryPlan
+
+
 def compute_dtype(settings: RunSettings) -> mx.Dtype:
     if settings.precision == "auto":
         return machine.compute_dtype()
@@ -43,7 +53,6 @@ def plan_memory(
     """For batches of `shape`. Reads only shapes, so the network's weights may be unevaluated."""
     rows, length = -(-shape[0] // ranks), shape[1]
     costs, limit = _Costs(network, settings, length), machine.memory_limit()
-    asked = rows_per_pass = -(-rows // settings.accumulate)
     checkpointing, notes = bool(settings.checkpointing), []
 
     def needed(count: int) -> int:
@@ -58,6 +67,9 @@ def plan_memory(
             f"{format_bytes(limit)} for it. Choose a smaller model or a shorter context; when "
             "fine-tuning, use LoRA and --bits 4."
         )
+    asked = rows_per_pass = min(
+        -(-rows // settings.accumulate), max(_MOST_TOKENS_PER_PASS // length, 1)
+    )
     if machine.backend() == "metal":
         most = int(_MOST_METAL_FLOP_PER_PASS / (6 * network.architecture.parameters * length))
         rows_per_pass = max(min(rows_per_pass, most), 1)

@@ -1,4 +1,4 @@
-"""What a run's record says of its settings and data, written at the start and checked on resuming."""
+"""A run's record of its settings and data: written at the start, checked on resuming."""
 
 import os
 from collections.abc import Sequence

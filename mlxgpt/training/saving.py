@@ -60,7 +60,7 @@ class Keeper:
             self._stepper.restore(checkpoint.tensors("model"), checkpoint.tensors("state"))
         except (KeyError, ValueError, ValidationError):
             raise InputError(f"{checkpoint.path} does not fit the settings in run.json.") from None
-        if position.best_step not in {one.step for one in list_checkpoints(self._run)}:
-            if self._keeps_best:  # Its weights are gone, so its score must not stand.
-                position.best_step = position.best_score = None
+        on_disk = {one.step for one in list_checkpoints(self._run)}
+        if self._keeps_best and position.best_step not in on_disk:
+            position.best_step = position.best_score = None  # A score without weights can't stand.
         return position

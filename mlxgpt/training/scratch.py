@@ -21,19 +21,12 @@ from mlxgpt.training import recipe
 from mlxgpt.training.conduct import conduct
 from mlxgpt.training.initial import new_network
 from mlxgpt.training.job import Callback, Job, Result
-from mlxgpt.training.memory import MemoryPlan, plan_memory
+from mlxgpt.training.memory import Estimate, plan_memory
 from mlxgpt.training.recorded import create_run, describe_data, recorded_data, recorded_settings
 
 _CHARACTERS_PER_PIECE = 3.5
 _CHAR_VOCABULARY = 256
 _MOST_CHARACTERS_COUNTED = 2**25
-
-
-@dataclass(frozen=True)
-class Estimate:
-    description: str
-    steps: int | None
-    memory: MemoryPlan
 
 
 @dataclass(frozen=True)

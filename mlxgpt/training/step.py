@@ -1,6 +1,6 @@
 """One training step: forward, backward and update, compiled, and never waiting on the host."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -8,26 +8,16 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_unflatten
 
 from mlxgpt import machine
-from mlxgpt.data.batch import UNSCORED, Batch
+from mlxgpt.data.batch import Batch
 from mlxgpt.model.loss import score, training_loss
-from mlxgpt.model.network import TrainingMode
+from mlxgpt.model.network import Network, TrainingMode
 from mlxgpt.model.randomness import drawing_from
-from mlxgpt.training.job import Job
+from mlxgpt.settings import RunSettings
+from mlxgpt.training.feed import Feed, feed_of
 from mlxgpt.training.memory import MemoryPlan, compute_dtype
 from mlxgpt.training.optimizer import Optimizer, Rates, State
 from mlxgpt.training.team import Team
 from mlxgpt.training.weights import Tensors, plan_stacks, stacked, trained_weights, unstacked
-
-_SCORED_SIZES = 4  # Shapes to compile for, per batch shape, when few positions are scored.
-
-
-class Feed(NamedTuple):
-    """One pass's arrays."""
-
-    inputs: mx.array
-    documents: mx.array | None
-    scored: mx.array | None  # Flat positions that reach the head; None is all.
-    targets: mx.array
 
 
 class Score(NamedTuple):
@@ -39,20 +29,22 @@ class Score(NamedTuple):
 class Stepper:
     """Owns the float32 weights and the optimizer's state. The network only borrows them."""
 
-    def __init__(self, job: Job, plan: MemoryPlan, team: Team) -> None:
-        self._network, self._settings, self._plan, self._team = (
-            job.bundle.network,
-            job.settings,
-            plan,
-            team,
-        )
-        self._dtype = compute_dtype(job.settings)
+    def __init__(
+        self,
+        network: Network,
+        settings: RunSettings,
+        plan: MemoryPlan,
+        team: Team,
+        rate_scales: Mapping[str, float] | None = None,
+    ) -> None:
+        self._network, self._settings, self._plan, self._team = network, settings, plan, team
+        self._dtype = compute_dtype(settings)
         self._network.training_mode = TrainingMode(
-            job.settings.dropout or 0.0, job.settings.layer_drop, plan.checkpointing
+            settings.dropout or 0.0, settings.layer_drop, plan.checkpointing
         )
         weights = trained_weights(self._network)
         self._stacks = plan_stacks(weights)
-        self._optimizer = Optimizer(job.settings, self._stacks, job.rate_scales)
+        self._optimizer = Optimizer(settings, self._stacks, rate_scales or {})
         self.state = self._optimizer.first_state([stacked(s, weights) for s in self._stacks])
         # What the network holds between uses: never evaluated, so it takes no memory.
         self._blanks = {name: mx.zeros(w.shape, self._dtype) for name, w in weights.items()}
@@ -71,20 +63,23 @@ class Stepper:
 
     def advance(self, batch: Batch, step: int, learning_rate: float) -> tuple[mx.array, mx.array]:
         """Starts an update, and returns its loss and gradient norm without waiting for them."""
+        results = self.build(batch, step, learning_rate)
+        mx.async_eval(self.state, results)
+        return results
+
+    def build(self, batch: Batch, step: int, learning_rate: float) -> tuple[mx.array, mx.array]:
         weight = mx.array(1 / max(batch.scored, 1))  # The mean is over all passes' real targets.
         rates = self._optimizer.rates(step, learning_rate)
         passes = self._team.share(batch).split(self._plan.tokens_per_pass)
         if not self._network.training:
             self._network.train()
         if len(passes) == 1 and self._team.size == 1:
-            feed, key = _feed(passes[0]), self._key(step, 0)
+            feed, key = feed_of(passes[0]), self._key(step, 0)
             self.state, loss, norm = self._whole_step(self.state, feed, weight, key, rates)
         else:
             loss, *gradients = self._team.sum(self._total_of(passes, step, weight))
             self.state, norm = self._apply(self.state, gradients, rates)
-            del gradients
         self._release_weights()
-        mx.async_eval(self.state, loss, norm)
         return loss, norm
 
     def evaluate(self, batches: Iterable[Batch], weights: Tensors | None = None) -> Score:
@@ -96,7 +91,7 @@ class Stepper:
         for batch in batches:
             count += batch.scored
             for part in self._team.share(batch).split(self._plan.tokens_per_pass):
-                waiting.append(self._score_pass(weights, _feed(part)))
+                waiting.append(self._score_pass(weights, feed_of(part)))
                 mx.async_eval(waiting[-1])
                 while len(waiting) > 1:
                     more, hits = waiting.pop(0)
@@ -151,7 +146,7 @@ class Stepper:
         totals = [mx.array(0.0), *(mx.zeros(w.shape) for w in weights)]
         for index, part in enumerate(passes):
             earlier = totals[0]
-            totals = self._add_pass(totals, weights, _feed(part), weight, self._key(step, index))
+            totals = self._add_pass(totals, weights, feed_of(part), weight, self._key(step, index))
             mx.eval(earlier)  # Building a pass overlaps the last one, but their memory does not.
             mx.async_eval(totals)
         return totals
@@ -212,16 +207,3 @@ class Stepper:
         if self._lent:
             self._install(self._blanks)
         self._lent = False
-
-
-def _feed(batch: Batch) -> Feed:
-    """Sends only scored positions to the head, padded to one of a few sizes."""
-    targets, scored = batch.targets.reshape(-1), None
-    unit = -(-len(targets) // _SCORED_SIZES)
-    size = max(-(-batch.scored // unit), 1) * unit
-    if size < len(targets):
-        # Unscored positions are the padding, so that no position appears twice.
-        scored = np.argsort(targets == UNSCORED, kind="stable")[:size].astype(np.int32)
-        targets = targets[scored]
-    arrays = (batch.inputs, batch.documents, scored, targets)
-    return Feed(*(None if array is None else mx.array(array) for array in arrays))  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from mlxgpt.tui.widgets.text import MUTED, facts, plain
 
 if TYPE_CHECKING:
     from mlxgpt.data.summary import DataSummary
-    from mlxgpt.training.scratch import Estimate
+    from mlxgpt.training.memory import Estimate
 
 _SHOWN_CHARACTERS = 1200
 _SHOWN_MESSAGES = 6

@@ -1,0 +1,112 @@
+"""Training steps from scratch, beside the same model in plain `mlx.nn`."""
+
+import gc
+import statistics
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxgpt import machine, metal
+from mlxgpt.architecture import Architecture
+from mlxgpt.bench.dispatches import count_dispatches
+from mlxgpt.bench.harness import Measurement, alternate, rates
+from mlxgpt.bench.plain_model import plain_training_step
+from mlxgpt.data.windows import Windows
+from mlxgpt.settings import PresetName, TrainSettings
+from mlxgpt.training import recipe
+from mlxgpt.training.initial import new_network
+from mlxgpt.training.memory import plan_memory
+from mlxgpt.training.step import Stepper
+from mlxgpt.training.team import Team
+
+_PEER = "plain mlx.nn"
+_GPT2_VOCABULARY = 50_304
+_STEPS_PER_REPEAT = 5
+
+Step = Callable[[], Any]  # Builds one step, and returns the arrays that finish it.
+
+
+def measure(quick: bool) -> Iterator[Measurement]:
+    metal.use_kernels("auto")
+    if machine.backend() == "cpu":
+        yield from _compare("tiny", 16, 256, quick)
+        return
+    gigabytes = machine.memory_limit() / 1e9
+    if quick or gigabytes < 16:
+        yield from _compare("small", 16, 4096, quick)
+    else:
+        yield from _compare("gpt2", 16 if gigabytes > 48 else 4, _GPT2_VOCABULARY, quick)
+
+
+def _compare(preset: PresetName, rows: int, vocab_size: int, quick: bool) -> Iterator[Measurement]:
+    chosen = TrainSettings(preset=preset, optimizer="adamw", batch_size=rows, average=0, dropout=0)
+    settings = recipe.with_budget(recipe.with_size(chosen, 0), 10**9)
+    arch = recipe.architecture_of(settings, vocab_size)
+    ids = np.random.default_rng(0).integers(vocab_size, size=2**20)
+    batches = Windows(ids, ids[:0], rows, arch.context, seed=0)
+    name = f"{preset}, {rows} × {arch.context} tokens"
+
+    ours, our_peak = _warmed(lambda: _our_step(arch, settings, batches))
+    theirs, their_peak = _warmed(lambda: _plain_step(arch, batches))
+    seconds = alternate({"ours": _repeated(ours), "theirs": _repeated(theirs)}, 3 if quick else 7)
+    tokens = _STEPS_PER_REPEAT * rows * arch.context
+    our_rates = rates(tokens, seconds["ours"])
+    share = statistics.median(our_rates) * _flop_per_token(arch) / _peak_flop_rate()
+    note = f"AdamW on both sides; {share:.0%} of a large matrix product's FLOP/s"
+    yield Measurement(name, "tokens/s", our_rates, _PEER, rates(tokens, seconds["theirs"]), note)
+    yield Measurement(f"{name}: peak memory", "bytes", [our_peak], _PEER, [their_peak])
+    counts = [count_dispatches(step()) for step in (ours, theirs)]
+    yield Measurement(f"{name}: a step", "dispatches", counts[:1], _PEER, counts[1:])
+
+
+def _our_step(arch: Architecture, settings: TrainSettings, batches: Windows) -> Step:
+    network, steps = new_network(arch, 0), count()
+    plan = plan_memory(network, settings, batches.largest_shape)
+    stepper = Stepper(network, settings, plan, Team())
+
+    def step() -> Any:
+        index = next(steps)
+        return stepper.build(batches.train(index), index, 1e-4), stepper.state
+
+    return step
+
+
+def _plain_step(arch: Architecture, batches: Windows) -> Step:
+    step, feed = plain_training_step(arch), map(batches.train, count())
+    return lambda: step(mx.array((batch := next(feed)).inputs), mx.array(batch.targets))
+
+
+def _warmed(make: Callable[[], Step]) -> tuple[Step, int]:
+    """The step, and its peak memory apart from whatever the other side holds."""
+    gc.collect()
+    mx.synchronize()
+    held = mx.get_active_memory()
+    step = make()
+    _repeated(step)()
+    mx.reset_peak_memory()
+    _repeated(step)()
+    return step, mx.get_peak_memory() - held
+
+
+def _repeated(step: Step) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(_STEPS_PER_REPEAT):
+            mx.async_eval(step())
+        mx.synchronize()
+
+    return run
+
+
+def _flop_per_token(arch: Architecture) -> float:
+    """Forward and backward, with causal attention counted at half the square."""
+    matrices = arch.block_parameters + arch.vocab_size * arch.width
+    return 6 * matrices + 6 * arch.layers * arch.qkv_widths[0] * arch.context
+
+
+def _peak_flop_rate() -> float:
+    side = {"cpu": 1024, "metal": 4096, "cuda": 8192}[machine.backend()]
+    x = mx.random.normal((side, side)).astype(machine.compute_dtype())
+    return float(2 * side**3 / min(alternate({"": lambda: mx.eval(x @ x)}, 5)[""]))

@@ -1,0 +1,32 @@
+"""A batch as the compiled step takes it."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxgpt.data.batch import UNSCORED, Batch
+
+_SCORED_SIZES = 4  # Shapes to compile for, per batch shape, when few positions are scored.
+
+
+class Feed(NamedTuple):
+    """One pass's arrays."""
+
+    inputs: mx.array
+    documents: mx.array | None
+    scored: mx.array | None  # Flat positions that reach the head; None is all.
+    targets: mx.array
+
+
+def feed_of(batch: Batch) -> Feed:
+    """Sends only scored positions to the head, padded to one of a few sizes."""
+    targets, scored = batch.targets.reshape(-1), None
+    unit = -(-len(targets) // _SCORED_SIZES)
+    size = max(-(-batch.scored // unit), 1) * unit
+    if size < len(targets):
+        # Unscored positions are the padding, so that no position appears twice.
+        scored = np.argsort(targets == UNSCORED, kind="stable")[:size].astype(np.int32)
+        targets = targets[scored]
+    arrays = (batch.inputs, batch.documents, scored, targets)
+    return Feed(*(None if array is None else mx.array(array) for array in arrays))  # type: ignore[arg-type]

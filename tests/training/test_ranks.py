@@ -1,0 +1,83 @@
+"""Several processes on loopback, connected as `mlx.launch --backend ring` connects them."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+from support.command import MLXGPT
+from support.training import assert_same_weights, flags, start_training, train_tiny, wait_for
+
+import mlxgpt
+from mlxgpt.runs.folder import Run
+from mlxgpt.store.checkpoints import list_checkpoints
+
+OPTIONS = {"dropout": 0, "precision": "float32", "batch_size": 5, "eval_every": 4}
+pytestmark = pytest.mark.skipif(mx.cuda.is_available(), reason="the ring needs Metal or a CPU")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def ranks(count, folder, *args):
+    hosts = folder / "hosts.json"
+    hosts.write_text(json.dumps([[f"127.0.0.1:{free_port()}"] for _ in range(count)]))
+    with ExitStack() as stack:
+        processes = []
+        for rank in range(count):
+            env = os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hosts)}
+            processes.append(stack.enter_context(start_training(*args, env=env)))
+            stack.callback(processes[-1].kill)
+        yield processes
+
+
+def test_two_launched_processes_match_one(text_file, tmp_path):
+    launcher = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring", "-n", "2"]
+    launcher += ["--starting-port", str(free_port()), "--"]
+    command = ["train", text_file, *flags(steps=8, out=tmp_path / "two", **OPTIONS), "--json"]
+    done = subprocess.run(
+        [*launcher, *MLXGPT, *command], capture_output=True, text=True, timeout=240, input=""
+    )
+    (two,) = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    one = train_tiny(text_file, tmp_path / "one", steps=8, **OPTIONS)
+    assert two["tokens"] == one.tokens and two["val_loss"] == pytest.approx(one.val_loss, abs=1e-3)
+    assert_same_weights(one.run, tmp_path / "two", tolerance=1e-3)
+
+
+def test_a_dead_rank_stops_the_rest_and_other_numbers_of_ranks_resume(text_file, tmp_path):
+    out = tmp_path / "run"
+    with ranks(2, tmp_path, "train", text_file, *flags(steps=10**5, out=out, **OPTIONS)) as team:
+        wait_for(lambda: list_checkpoints(Run(out)), team[0])
+        team[1].kill()
+        message = team[0].communicate(timeout=120)[1]
+    assert team[0].returncode == 1 and "mlxgpt resume" in message and "Traceback" not in message
+    step = list_checkpoints(Run(out))[-1].step
+    with ranks(3, tmp_path, "resume", out, f"--steps={step + 2}", "--json") as team:
+        outputs = [process.communicate(timeout=240) for process in team]
+        assert [process.returncode for process in team] == [0, 0, 0], outputs
+    assert json.loads(outputs[0][0])["steps"] == step + 2 and not outputs[1][0]
+    assert mlxgpt.resume(out, steps=step + 3).steps == step + 3
+
+
+def test_fine_tuning_on_two_ranks_matches_one(text_file, tmp_path):
+    base = train_tiny(text_file, tmp_path / "base", steps=10, context=64).run
+    data = tmp_path / "pairs.csv"
+    data.write_text("prompt,completion\n" + "".join(f"soup {n}?,at {n * n}\n" for n in range(40)))
+    options = {"steps": 4, "precision": "float32"}
+    given = [f"--{name}={value}" for name, value in options.items()]
+    with ranks(
+        2, tmp_path, "finetune", base, data, *given, f"--out={tmp_path}/two", "--json"
+    ) as team:
+        outputs = [process.communicate(timeout=240) for process in team]
+        assert [process.returncode for process in team] == [0, 0], outputs
+    mlxgpt.finetune(base, data, out=tmp_path / "one", **options)
+    assert_same_weights(tmp_path / "one", tmp_path / "two", tolerance=1e-2)

@@ -1,0 +1,112 @@
+import mlx.core as mx
+import mlx.optimizers as optim
+import numpy as np
+import pytest
+from support.training import TINY, assert_same_weights, train_tiny
+
+from mlxgpt import machine
+from mlxgpt.data.batch import UNSCORED, Batch
+from mlxgpt.data.windows import Windows
+from mlxgpt.settings import RunSettings, TrainSettings
+from mlxgpt.training import recipe, schedule
+from mlxgpt.training.initial import new_network
+from mlxgpt.training.job import completed
+from mlxgpt.training.memory import plan_memory
+from mlxgpt.training.optimizer import Optimizer, orthogonalize
+from mlxgpt.training.step import Stepper
+from mlxgpt.training.team import Team
+from mlxgpt.training.weights import Stack
+
+
+def tiny_setup(**options):
+    settings = recipe.with_budget(recipe.with_size(TrainSettings(**TINY | options), 0), 10**6)
+    return new_network(recipe.architecture_of(settings, 50), 0), settings
+
+
+def test_adamw_matches_mlx():
+    settings = completed(RunSettings(weight_decay=0.1, clip_norm=0), 1)
+    ours = Optimizer(settings, [Stack("matrix", (5, 3), ("w",))], {})
+    theirs = optim.AdamW(0.01, [0.9, 0.95], weight_decay=0.1, bias_correction=True)
+    weights = {"w": mx.random.normal((1, 5, 3), key=mx.random.key(0))}
+    state = ours.first_state([weights["w"]])
+    for step in range(5):
+        gradient = mx.random.normal((1, 5, 3), key=mx.random.key(step + 1))
+        state, norm = ours.update(state, [gradient], ours.rates(step, 0.01))
+        weights = theirs.apply_gradients({"w": gradient}, weights)
+        assert mx.allclose(norm, mx.linalg.norm(gradient))
+    assert mx.allclose(state[0]["weight"], weights["w"], atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 64, 16)])
+def test_muon_keeps_the_singular_vectors_and_levels_the_values(shape):
+    matrices = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    u, _, vt = np.linalg.svd(matrices, full_matrices=False)
+    result = np.array(orthogonalize(mx.array(matrices)).astype(mx.float32))
+    core = u.swapaxes(1, 2) @ result @ vt.swapaxes(1, 2)
+    values = core.diagonal(axis1=1, axis2=2)
+    assert values.min() > 0.5 and values.max() < 1.5
+    assert np.abs(core * (1 - np.eye(16))).max() < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [("linear", [1, 1, 0.5, 0]), ("cosine", [1, 0.794, 0.273, 0]), ("constant", [1, 1, 1, 1])],
+)
+def test_schedules(name, rates):
+    settings = RunSettings(schedule=name, learning_rate=1, warmup_steps=4)
+    found = [schedule.learning_rate(settings, 9, fraction) for fraction in (0, 0.3, 0.65, 1)]
+    assert found == pytest.approx(rates, abs=1e-3)
+    assert schedule.learning_rate(settings, 0, 0) == 0.25
+
+
+def test_an_epoch_visits_every_window_once_and_validation_every_token():
+    windows = Windows(np.arange(1000), np.arange(77), rows=4, length=10, seed=3)
+    starts = np.concatenate([windows.train(step).inputs[:, 0] for step in range(50)])
+    assert set(np.diff(np.sort(starts[:99]))) == set(np.diff(np.sort(starts[99:198]))) == {10}
+    assert (windows.train(7).targets == windows.train(7).inputs + 1).all()
+    targets = np.concatenate([batch.targets.ravel() for batch in windows.validation()])
+    assert list(targets[targets != UNSCORED]) == list(range(1, 77))
+
+
+def test_the_mean_is_over_real_targets_however_the_step_is_split():
+    inputs = np.random.default_rng(0).integers(50, size=(4, 16), dtype=np.int32)
+    targets = np.full_like(inputs, UNSCORED)
+    targets[0, :3], targets[1] = 7, 9  # The last two rows have no target.
+    results = []
+    for accumulate in (1, 4):
+        network, settings = tiny_setup(accumulate=accumulate, precision="float32")
+        stepper = Stepper(network, settings, plan_memory(network, settings, (4, 16)), Team())
+        results.append([float(x) for x in stepper.advance(Batch(inputs, targets), 0, 0.01)])
+    assert results[0][0] == pytest.approx(np.log(50), abs=1e-4)
+    assert results[0] == pytest.approx(results[1], rel=2e-3)
+
+
+@pytest.mark.parametrize("change", [{"checkpointing": True, "dropout": 0.2}, {"accumulate": 3}])
+def test_saving_memory_does_not_change_the_result(change, text_file, tmp_path):
+    same = {"steps": 6, "layers": 2, "precision": "float32", "dropout": change.get("dropout", 0)}
+    train_tiny(text_file, tmp_path / "plain", **same)
+    train_tiny(text_file, tmp_path / "changed", **same | change)
+    assert_same_weights(tmp_path / "plain", tmp_path / "changed", tolerance=1e-3)
+
+
+def test_a_step_that_does_not_fit_is_split_and_then_recomputed(monkeypatch):
+    network, settings = tiny_setup(layers=12, context=256)
+
+    def plan(limit):
+        monkeypatch.setattr(machine, "memory_limit", lambda: limit)
+        return plan_memory(network, settings, (16, 256))
+
+    roomy = plan(10**12)
+    split = plan(roomy.estimated_bytes // 3)
+    assert not roomy.notes and "split" in split.notes[0] and not split.checkpointing
+    assert split.estimated_bytes < split.limit_bytes
+    one_row = plan_memory(network, settings.model_copy(update={"accumulate": 16}), (16, 256))
+    assert plan(one_row.estimated_bytes).checkpointing
+
+
+def test_passes_on_metal_stay_short_for_the_watchdog(monkeypatch):
+    network, settings = tiny_setup(layers=24, width=2048, heads=16, context=256)
+    monkeypatch.setattr(machine, "memory_limit", lambda: 10**12)
+    monkeypatch.setattr(machine, "backend", lambda: "metal")
+    plan = plan_memory(network, settings, (64, 256))
+    assert 6 * plan.parameters * plan.tokens_per_pass < 1e13 and plan.notes
