@@ -41,9 +41,11 @@ class TeachableFiles:
     members: dict[str, StoredFile]
 
     def json(self, name: str) -> dict[str, Any]:
-        file = self._require(name)
+        file, limit = self._require(name), limits.MAX_TEACHABLE_JSON_BYTES
+        if file.size > limit:
+            raise InputError(f"its {name} is over the limit of {format_bytes(limit)}")
         with file.open() as stream:
-            return parse_json(stream.read(min(file.size, limits.MAX_JSON_BYTES) + 1), name)
+            return parse_json(stream.read(file.size + 1), name)
 
     def config(self) -> Any:
         if "manifest.json" in self.members:

@@ -146,17 +146,17 @@ def test_incomplete_and_wrong_files_are_refused(lora, tmp_path, member, key, val
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "words"),
+    ("name", "byte", "count", "words"),
     [
-        (WEIGHTS, b"\0" * 70_000_000, "expands to more than"),
-        (WEIGHTS, b"\xff" * 8 + b"{}", "model.safetensors has a header larger"),
-        ("../escape", b"", "leaves the archive"),
+        (WEIGHTS, b"\0", 70_000_000, "expands to more than"),
+        (WEIGHTS, b"{", 10, "model.safetensors has a header larger"),
+        ("meta.json", b" ", 17_000_000, "over the limit"),
+        ("../escape", b"", 1, "leaves the archive"),
     ],
-    ids=["expansion", "header", "name"],
 )
-def test_limits_hold(v1, tmp_path, name, content, words):
+def test_limits_hold(v1, tmp_path, name, byte, count, words):
     with pytest.raises(InputError, match=words):
-        open_teachable(pack(tmp_path / "a.zip", v1 | {name: content}, zipfile.ZIP_DEFLATED))
+        open_teachable(pack(tmp_path / "a.zip", v1 | {name: byte * count}, zipfile.ZIP_DEFLATED))
 
 
 def opens_or_is_refused(path):
