@@ -24,3 +24,4 @@ MAX_REQUEST_ANSWERS = 128  # Prompts times `n` in one request.
 MAX_REQUEST_EMBEDDINGS = 2_048  # Texts in one request.
 MAX_ANSWER_TOKENS = 2**17  # A request's `max_tokens`.
 MAX_TEACHABLE_JSON_BYTES = 16 * 10**6  # A JSON file in a TeachableLLM zip.
+MAX_REQUEST_ITEMS = 2**14  # Messages, tools or biases in one request.
