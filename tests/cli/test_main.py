@@ -60,7 +60,7 @@ def test_no_arguments_open_the_app(cli, monkeypatch):
 def test_tab_completes_commands_and_flags(tmp_path):
     (tmp_path / "script").write_text(build_app().generate_completion(shell="bash"))
     press_tab = """
-    source script; handler=$(complete -p mlxgpt | sed 's/.*-F \\([^ ]*\\).*/\\1/')
+    source ./script; handler=$(complete -p mlxgpt | sed 's/.*-F \\([^ ]*\\).*/\\1/')
     COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); COMP_LINE="$*"; COMP_POINT=${#COMP_LINE}
     $handler 2>/dev/null; echo "${COMPREPLY[@]}"
     """
@@ -122,6 +122,10 @@ def test_a_closed_pipe_is_silent(workdir, flags):
     done = subprocess.run([*MLXGPT, "runs", *flags], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_closed_streams_are_no_error(workdir):
+    assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *MLXGPT, "runs"]).returncode == 0
 
 
 @pytest.mark.parametrize(
