@@ -80,7 +80,7 @@ def _tokens_table(report: Report) -> Table:
     for token in report["tokens"]:
         chance = "" if token["probability"] is None else f"{token['probability']:.2%}"
         table.add_row(
-            _quoted(token["text"]), str(token["id"]), chance, *_cells(token["prediction"])
+            _visible(token["text"]), str(token["id"]), chance, *_cells(token["prediction"])
         )
     table.add_row("next", "", "", *_cells(report["next"]), style="bold")
     return table
@@ -98,7 +98,7 @@ def _attention_table(report: Report) -> Table:
     for head, queries in enumerate(report["attention"]):
         strongest = sorted(enumerate(queries[-1]), key=lambda pair: -pair[1])[:4]
         looks = (
-            f"{_quoted(report['tokens'][key]['text'])} ({key}) {weight:.0%}"
+            f"{_visible(report['tokens'][key]['text'])} ({key}) {weight:.0%}"
             for key, weight in strongest
         )
         table.add_row(str(head), "  ".join(looks))
@@ -128,13 +128,13 @@ def _cells(prediction: Report | None) -> tuple[str, str]:
     if prediction is None:
         return "", ""
     choices = (
-        f"{_quoted(one['text'])} {one['probability']:.0%}" for one in prediction["alternatives"]
+        f"{_visible(one['text'])} {one['probability']:.0%}" for one in prediction["alternatives"]
     )
     return f"{prediction['confidence']:.2f}", "  ".join(choices)
 
 
-def _quoted(text: str) -> str:
-    return f'"{one_line(text)}"'
+def _visible(text: str) -> str:
+    return one_line(text).replace(" ", "␣")
 
 
 _TABLES = {

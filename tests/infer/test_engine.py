@@ -232,3 +232,15 @@ def test_a_long_prompt_waits_if_it_would_swell_the_whole_batch(monkeypatch):
     assert [ids.shape[0] for ids in steps[-12:]] == [1] * 12
     assert steps[0].shape[0] >= 3
     assert_greedy(model.bundle.network, prompts[-1], done[-1].token_ids)
+
+
+def test_a_step_writes_into_the_cache_and_does_not_copy_it(any_backend):
+    runner = tiny_model(layers=1, head_dim=64, context=9000).engine.runner()
+    cache = runner.new_cache()
+    cache.lengths = [8000]
+    for _ in range(2):  # The first step allocates and compiles.
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(runner.logits(cache, mx.array([[5]])), cache.arrays)
+    assert mx.get_peak_memory() - before < cache.arrays[0].nbytes / 2

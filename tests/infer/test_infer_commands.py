@@ -51,7 +51,7 @@ def test_a_models_text_stays_text(cli, hostile):
     )
     shown = cli("inspect", "any", "a\x1b[/b]", "--layers", "--attention", 0).stdout
     assert "\x1b" not in shown
-    assert '"\\x1b"' in shown
+    assert "\\x1b" in shown
 
 
 def test_chat_remembers_until_it_is_reset(cli, folder):
