@@ -31,15 +31,15 @@ def _page(name: str) -> Screen[None]:
 class MlxgptApp(App[None]):
     TITLE = "mlxgpt"
     CSS_PATH = "app.tcss"
-    MODES = {name: partial(_page, name) for name in PAGES}  # noqa: RUF012
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    MODES = {name: partial(_page, name) for name in PAGES}
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]
     BINDING_GROUP_TITLE = "Everywhere"
-    BINDINGS = (
+    BINDINGS = [
         Binding("question_mark", "help", "Help", show=False),
         Binding("ctrl+p", "command_palette", "Command palette", show=False, priority=True),
         Binding("ctrl+q,q", "quit", "Quit; training goes on", show=False),
-    )
+    ]
 
     def __init__(self, runs_root: Path, home: Path, run: Path | None = None) -> None:
         """`home` holds the preferences and the saved chats; `run` is opened at once."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from subprocess import Popen
@@ -86,9 +87,9 @@ class Follower:
 
 
 def _thinned(history: History) -> History:
-    lists = {name: list(value) for name, value in vars(history).items() if isinstance(value, list)}
-    series = {name: list(thin(points, _BUCKETS)) for name, points in history.series.items()}
-    return History(**(vars(history) | lists | {"series": series}))
+    copied = History(**{name: copy(value) for name, value in vars(history).items()})
+    copied.series = {name: list(thin(points, _BUCKETS)) for name, points in history.series.items()}
+    return copied
 
 
 def _with_trainer(view: RunView, trainer: Trainer | None) -> RunView:

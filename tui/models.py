@@ -36,9 +36,9 @@ class ModelChoice:
 
 @dataclass
 class OpenModel:
+    choice: ModelChoice
     worker: "Worker"
     label: str
-    run: Run | None
     has_adapter: bool
     has_base: bool
     base_worker: "Worker | None" = None
@@ -53,18 +53,18 @@ class Models:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open: OpenModel | None = None
+        self.current: OpenModel | None = None
         self._opened_as: object = None
 
     def get(self, choice: ModelChoice) -> OpenModel:
         """Opens the model, or opens it again if its run has saved since."""
         with self._lock:
             checkpoint, saves = _state(choice)
-            if self._open is None or self._opened_as != (choice.source, checkpoint, saves):
+            if self.current is None or self._opened_as != (choice, checkpoint, saves):
                 self.close()  # First, so that two models never have to fit in memory.
-                self._open = _open(choice, checkpoint)
-                self._opened_as = (choice.source, checkpoint, saves)
-            return self._open
+                self.current = _open(choice, checkpoint)
+                self._opened_as = (choice, checkpoint, saves)
+            return self.current
 
     def base_of(self, model: OpenModel) -> "tuple[Worker, AdapterChoice]":
         """Who answers as the model did before it was tuned. An adapter is just left out."""
@@ -76,7 +76,7 @@ class Models:
             return model.base_worker, True
 
     def close(self) -> None:
-        model, self._open = self._open, None
+        model, self.current = self.current, None
         if model:
             model.close()
 
@@ -101,7 +101,9 @@ def _open(choice: ModelChoice, checkpoint: str | int | None) -> OpenModel:
     which = f" ({checkpoint})" if isinstance(checkpoint, str) else ""
     label = worker.name if step is None else f"{worker.name} · step {step:,}{which}"
     run = choice.run
-    return OpenModel(worker, label, run, has_adapter, has_adapter or bool(run and run.record.base))
+    return OpenModel(
+        choice, worker, label, has_adapter, has_adapter or bool(run and run.record.base)
+    )
 
 
 def _open_base(model: OpenModel) -> "Worker":
@@ -109,6 +111,6 @@ def _open_base(model: OpenModel) -> "Worker":
     from mlxgpt.infer.worker import Worker
     from mlxgpt.training.finetune import open_base
 
-    run = model.run
+    run = model.choice.run
     assert run
     return Worker(lambda: Model(open_base(run)))

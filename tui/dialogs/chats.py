@@ -12,7 +12,7 @@ from mlxgpt.tui.widgets.text import MUTED, cell
 
 
 class SavedChats(Choose[SavedChat]):
-    BINDINGS = (Binding("d,delete", "delete", "Delete"),)
+    BINDINGS = [Binding("d,delete", "delete", "Delete")]
     HINT = "enter opens · d deletes · esc closes"
 
     def __init__(self, store: ChatStore, chats: list[SavedChat]) -> None:
@@ -27,8 +27,10 @@ class SavedChats(Choose[SavedChat]):
     @work
     async def action_delete(self) -> None:
         options = self.query_one(OptionList)
-        index = options.highlighted
+        if (index := options.highlighted) is None:
+            return
         question = Confirm("Delete this chat?", "It will be gone for good.", "Delete")
-        if index is not None and await self.app.push_screen_wait(question):
+        confirmed = await self.app.push_screen_wait(question)
+        if confirmed:
             self._store.delete(self.choices.pop(index)[1])
             options.remove_option_at_index(index)

@@ -18,7 +18,7 @@ Answer = TypeVar("Answer")
 class Dialog(ModalScreen[Answer | None]):
     """Esc answers None."""
 
-    BINDINGS = (Binding("escape", "dismiss", "Close"),)
+    BINDINGS = [Binding("escape", "dismiss", "Close")]
     HINT = "esc closes"
 
     def __init__(self, heading: str) -> None:
@@ -37,11 +37,11 @@ class Dialog(ModalScreen[Answer | None]):
 class Confirm(Dialog[bool]):
     """Focus starts on Cancel, so that a stray Enter destroys nothing."""
 
-    BINDINGS = (
+    BINDINGS = [
         Binding("y", "dismiss(True)", "Yes"),
         Binding("n", "dismiss", "No"),
         Binding("left,right", "app.focus_next", "Other button"),
-    )
+    ]
     HINT = "y yes · n no"
 
     def __init__(self, heading: str, consequence: str, verb: str) -> None:

@@ -17,10 +17,10 @@ _MOST_SHOWN = 300
 
 
 class FilePicker(Dialog[Path]):
-    BINDINGS = (
+    BINDINGS = [
         Binding("up", "move(-1)", "Up"),
         Binding("down", "move(1)", "Down"),
-    )
+    ]
     HINT = "type to filter · enter opens · esc closes"
 
     def __init__(self, folder: Path) -> None:

@@ -15,7 +15,7 @@ from mlxgpt.tui.widgets.text import Text, plain
 
 
 class Help(Dialog[None]):
-    BINDINGS = (Binding("question_mark,q", "dismiss", "Close"),)
+    BINDINGS = [Binding("question_mark,q", "dismiss", "Close")]
     HINT = "↑↓ scroll · esc closes"
 
     def __init__(self, page: Screen[object]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, Vertical
 from textual.widgets import Select
 from textual.worker import Worker
 
@@ -20,7 +20,7 @@ from mlxgpt.tui.screens.model_page import MODEL_BINDINGS, ModelPage
 from mlxgpt.tui.widgets.chat_settings import ChatSettings
 from mlxgpt.tui.widgets.prompt import Prompt
 from mlxgpt.tui.widgets.text import Text, pane
-from mlxgpt.tui.widgets.transcript import Exchange
+from mlxgpt.tui.widgets.transcript import Exchange, Transcript
 
 _HINTS = {
     False: "Ask something and press Enter",
@@ -43,7 +43,7 @@ class ChatPage(ModelPage):
         "saved as you go."
     )
     BINDING_GROUP_TITLE = "Chat"
-    BINDINGS = (
+    BINDINGS = [
         _key("escape", "cancel", "Stop", "Stop the answer"),
         _key("ctrl+r", "regenerate", "Again", "Answer the last message again"),
         _key("ctrl+g", "compare", "Base", "Show the base model's answers too, or stop"),
@@ -58,7 +58,7 @@ class ChatPage(ModelPage):
         _key("pageup", "scroll(-1)", "Back", "Scroll back", show=False),
         _key("pagedown", "scroll(1)", "On", "Scroll on", show=False),
         MODEL_BINDINGS[1],
-    )
+    ]
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,8 +66,9 @@ class ChatPage(ModelPage):
         self._store = ChatStore(self.app.home)
         self._settings = ChatSettings()
         self._prompt = Prompt(_HINTS[False])
-        self._transcript = VerticalScroll(id="transcript")
-        self._answering: Worker[None] | None = None
+        self._transcript = Transcript()
+        self._worker: Worker[None] | None = None
+        self._streaming = False
         self._comparing = False
         self._last_ids: list[int] = []
 
@@ -79,23 +80,32 @@ class ChatPage(ModelPage):
                 yield self._prompt
             yield pane(self._settings, "Settings").add_class("side")
 
-    def on_mount(self) -> None:
-        self._transcript.anchor()
+    @property
+    def answering(self) -> bool:
+        return self._worker is not None and not self._worker.is_finished
 
-    def model_ready(self, changed: bool) -> None:
-        assert self.model and self.choice
-        if self.chat.source != self.choice.source:
-            self._settings.raw, self._comparing = not self.model.worker.is_chat, False
-            if self.chat.source:
-                self.action_new()
-        self.chat.source, self.chat.checkpoint = self.choice.source, self.choice.checkpoint
+    def on_worker_state_changed(self) -> None:
+        self.refresh_bindings()
+
+    def on_text_area_changed(self) -> None:
+        self.refresh_bindings()
+
+    async def open_model(self) -> OpenModel | None:
+        """Opening a newer checkpoint would cut off an answer that is being written."""
+        return (self._streaming and self.model) or await super().open_model()
+
+    def model_ready(self, model: OpenModel) -> None:
+        if self.chat.source != model.choice.source:
+            self._settings.raw, self._comparing = not model.worker.is_chat, False
+            self._show_chat(SavedChat(source=model.choice.source))
+        self.chat.checkpoint = model.choice.checkpoint
 
     @on(Select.Changed)
     def _show_mode(self) -> None:
         self._prompt.placeholder = _HINTS[self._settings.raw]
 
     def on_prompt_submitted(self, event: Prompt.Submitted) -> None:
-        if not self._answering and (event.text.strip() or self._settings.raw):
+        if not self.answering and (event.text.strip() or self._settings.raw or not self.model):
             self._ask(event.text)
 
     def _ask(self, text: str, replaces: bool = False) -> None:
@@ -104,27 +114,21 @@ class ChatPage(ModelPage):
             self._settings.display = True
             self._settings.focus_problem()
         else:
-            self._answering = self._answer(text, sampling, replaces)
-            self.refresh_bindings()
+            self._worker = self._answer(text, sampling, replaces)
 
     @work(group="answer")
     async def _answer(self, text: str, sampling: dict[str, Any], replaces: bool) -> None:
         try:
             if (model := await self.open_model()) is None:
                 return
-            if self.choice != self.app.chosen_model:  # Enter came before the model had opened.
-                self.choice = self.app.chosen_model
-                self.model_ready(changed=True)
-            if replaces:
+            self.model_ready(model)  # Enter may have come before the model had opened.
+            if replaces and self.chat.turns:
                 self._take_back()
             else:
                 self._prompt.clear()
             await self._run_turn(model, text, sampling)
         except Exception as error:
             self.app.complain(error)
-        finally:
-            self._answering = None
-            self.refresh_bindings()
 
     async def _run_turn(self, model: OpenModel, text: str, sampling: dict[str, Any]) -> None:
         turn = Turn(
@@ -133,9 +137,9 @@ class ChatPage(ModelPage):
         chat, exchange, answers = self.chat, Exchange(turn, model.worker.name), list[Answer]()
         chat.system = self._settings.system.text
         chat.turns.append(turn)
+        self._transcript.add(exchange)
+        self._streaming = True
         try:
-            await self._transcript.mount(exchange)
-            self._transcript.anchor()
             exchange.answers[0].note("writing…")
             answers = await start_answers(self.app.models, model, chat, sampling)
             async for pieces in stream(answers):
@@ -143,6 +147,7 @@ class ChatPage(ModelPage):
                 for speech, piece in zip(exchange.answers, pieces, strict=True):
                     speech.append(piece)
         finally:
+            self._streaming = False
             for speech, answer in zip(exchange.answers, answers, strict=False):
                 answer.cancel()
                 speech.note(answer.outcome())
@@ -153,7 +158,7 @@ class ChatPage(ModelPage):
                 self._prompt.set_text(self._take_back())
 
     def _take_back(self) -> str:
-        self._transcript.children[-1].remove()
+        self._transcript.drop_last()
         self._last_ids = []
         return self.chat.turns.pop().prompt
 
@@ -164,25 +169,28 @@ class ChatPage(ModelPage):
             self.app.complain(f"The chat was not saved: {error}")
 
     def _show_chat(self, chat: SavedChat) -> None:
-        self.action_cancel()
+        if self._streaming:
+            self.action_cancel()
         self.chat, self._last_ids = chat, []
-        self._transcript.remove_children()
-        self._transcript.mount_all(Exchange(turn, Path(chat.source).name) for turn in chat.turns)
+        self._transcript.clear()
+        self._transcript.add(*(Exchange(turn, Path(chat.source).name) for turn in chat.turns))
         self.refresh_bindings()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "cancel":
-            return self._answering is not None
+            return self.answering
         if action == "compare":
-            return bool(self.model and self.model.has_base and not self._answering)
+            return bool(self.model and self.model.has_base and not self.answering)
         if action in _NEEDS_A_TURN:
-            ready = bool(self.chat.turns) and not self._answering
+            ready = bool(self.chat.turns) and not self.answering
+            if action in ("edit", "export"):  # In a text, these keys move and delete.
+                return ready and not self._prompt.text and not self._settings.has_focus_within
             return ready and (action != "inspect" or bool(self._last_ids))
         return super().check_action(action, parameters)
 
     def action_cancel(self) -> None:
-        if self._answering:
-            self._answering.cancel()
+        if self._worker:
+            self._worker.cancel()
 
     def action_regenerate(self) -> None:
         self._ask(self.chat.turns[-1].prompt, replaces=True)

@@ -13,6 +13,7 @@ from textual.widgets import OptionList
 from mlxgpt.errors import MlxgptError
 from mlxgpt.terminal import printable
 from mlxgpt.tui.answering import Answer, stream
+from mlxgpt.tui.models import OpenModel
 from mlxgpt.tui.screens.model_page import MODEL_BINDINGS, ModelPage
 from mlxgpt.tui.widgets import heatmap, predictions
 from mlxgpt.tui.widgets.heatmap import HeatMap
@@ -40,7 +41,7 @@ class InspectPage(ModelPage):
         "tokens each attention head looks at from it."
     )
     BINDING_GROUP_TITLE = "Inspect"
-    BINDINGS = (
+    BINDINGS = [
         Binding("enter", "alternatives", "Alternatives", tooltip="Go on from another token"),
         Binding("t", "toggle_split", "Split", tooltip="Show how the text splits into tokens"),
         Binding("l", "turn(1, 0)", "Layer", tooltip="Next layer's attention"),
@@ -49,13 +50,14 @@ class InspectPage(ModelPage):
         Binding("H", "turn(0, -1)", "Previous head", show=False),
         Binding("e", "edit", "Edit", tooltip="Edit the text"),
         *MODEL_BINDINGS,
-    )
+    ]
 
     def __init__(self) -> None:
         super().__init__()
         self.seen: Inspection | None = None
         self._prompt = Prompt("Type a text and press Enter, or just Enter for the model's own")
         self._tokens = TokenView()
+        self._seen_by: object = None
         self._split = False
         self._layer = self._head = 0
         self._attention: Floats | None = None  # Every head of the layer on show.
@@ -73,9 +75,9 @@ class InspectPage(ModelPage):
                     yield OptionList(compact=True)
                 yield pane(VerticalScroll(Text(id="layers")), "Each layer's guess")
 
-    def model_ready(self, changed: bool) -> None:
+    def model_ready(self, model: OpenModel) -> None:
         ids, self.app.ids_to_inspect = self.app.ids_to_inspect, []
-        if ids or (changed and self.seen):
+        if ids or (self.seen and self._seen_by != (model.choice, model.label)):
             self._inspect(ids or self._prompt.text)
 
     def on_prompt_submitted(self, event: Prompt.Submitted) -> None:
@@ -88,41 +90,32 @@ class InspectPage(ModelPage):
             self._inspect([*self.seen.ids[:index], chosen], write_on=True)
 
     async def _on_model(self, function: Callable[["Model"], Result]) -> Result:
-        assert self.model
-        return await asyncio.wrap_future(self.model.worker.call(function))
+        if not (model := self.model):
+            raise MlxgptError("The model is no longer open.")
+        return await asyncio.wrap_future(model.worker.call(function))
 
     @work(exclusive=True, group="inspect")
     async def _inspect(self, prompt: str | list[int], write_on: bool = False) -> None:
         """With `write_on`, the model first continues the ids, and the cursor stays on the last."""
-        if not await self.open_model():
+        if not (model := await self.open_model()):
             return
         cursor = max(len(prompt) - 1, 1) if write_on else None
         self._tokens.border_subtitle = "writing…" if write_on else "reading…"
         try:
-            text = await self._continued(prompt) if write_on else prompt
+            text = prompt
+            if write_on and isinstance(prompt, list):
+                text = await _continued(model, prompt)
             self.seen = await self._on_model(lambda m: m.inspect(text, top=_ALTERNATIVES, raw=True))
         except Exception as error:
+            self._tokens.border_subtitle = None
             self.app.complain(error)
         else:
-            self._show(self.seen, cursor, retype=not isinstance(prompt, str))
+            self._seen_by = (model.choice, model.label)
+            if not isinstance(prompt, str):
+                self._prompt.set_text(printable(model.worker.tokenizer.decode(self.seen.ids)))
+            self._show(self.seen, cursor)
 
-    async def _continued(self, prompt: str | list[int]) -> list[int]:
-        assert self.model and isinstance(prompt, list)
-        worker = self.model.worker
-        ids = prompt or list(worker.tokenizer.start_ids) or worker.tokenizer.encode("\n")
-        room = max(0, worker.architecture.context - len(ids))
-        answer = Answer(worker, True, ids, {"max_tokens": min(_CONTINUATION_TOKENS, room)})
-        try:
-            async for _ in stream([answer]):
-                pass
-        finally:
-            answer.cancel()
-        return answer.ids
-
-    def _show(self, seen: "Inspection", cursor: int | None, retype: bool) -> None:
-        assert self.model
-        if retype:
-            self._prompt.set_text(printable(self.model.worker.tokenizer.decode(seen.ids)))
+    def _show(self, seen: "Inspection", cursor: int | None) -> None:
         self._layer, self._head = self._layer % seen.layers, self._head % seen.heads
         self._attention = None
         self._draw_tokens(seen)
@@ -207,3 +200,17 @@ class InspectPage(ModelPage):
             self._attention = None
             self._look_deeper(self.seen, self._tokens.cursor)
         self._draw_attention(self.seen)
+
+
+async def _continued(model: OpenModel, prompt: list[int]) -> list[int]:
+    """From nothing, a model that marks no start of text begins after a line break."""
+    tokenizer, context = model.worker.tokenizer, model.worker.architecture.context
+    ids = prompt or list(tokenizer.start_ids) or tokenizer.encode("\n")
+    room = max(0, context - len(ids))
+    answer = Answer(model.worker, True, ids, {"max_tokens": min(_CONTINUATION_TOKENS, room)})
+    try:
+        async for _ in stream([answer]):
+            pass
+    finally:
+        answer.cancel()
+    return answer.ids

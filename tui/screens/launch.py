@@ -60,12 +60,12 @@ class LaunchPage(Page):
         "this machine. More flags takes any setting of `mlxgpt train` or `mlxgpt finetune`."
     )
     BINDING_GROUP_TITLE = "Launch"
-    BINDINGS = (
+    BINDINGS = [
         Binding("ctrl+s", "start", "Start", tooltip="Start training"),
         Binding("ctrl+o", "browse", "Choose data", tooltip="Choose a data file or folder"),
         Binding("ctrl+l", "choose_base", "Base model", tooltip="Choose the base model"),
         Binding("ctrl+y", "copy", "Copy command", tooltip="Copy the command line"),
-    )
+    ]
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,10 +21,13 @@ MODEL_BINDINGS = (
 class ModelPage(Page):
     """Its body holds a Text with the id "model-line"."""
 
-    choice: ModelChoice | None = None
-    model: OpenModel | None = None
+    @property
+    def model(self) -> OpenModel | None:
+        """Never kept by a screen, or a closed model's weights would stay in memory."""
+        model = self.app.models.current
+        return model if model and model.choice == self.app.chosen_model else None
 
-    def model_ready(self, changed: bool) -> None:
+    def model_ready(self, model: OpenModel) -> None:
         """Called on coming to the screen, and after a choice, once the model is open."""
         raise NotImplementedError
 
@@ -37,33 +40,31 @@ class ModelPage(Page):
             runs = await in_background(partial(list_runs, self.app.runs_root))
             trained = (ModelChoice.of(run.path) for run in runs if run.step)
             self.app.chosen_model = self.app.chosen_model or next(trained, None)
-        if await self.open_model():
-            changed, self.choice = self.choice != self.app.chosen_model, self.app.chosen_model
-            self.model_ready(changed)
+        if model := await self.open_model():
+            self.model_ready(model)
 
     async def open_model(self) -> OpenModel | None:
         """The chosen model, at its run's newest save. If there is none, the screen says why."""
         line, choice = self.query_one("#model-line", Text), self.app.chosen_model
         if choice is None:
-            line.show(cell("No model yet. Train one (2), or press ctrl+o to choose one.", MUTED))
-            self.model = None
+            line.show(cell("No model yet. Train one, or press ctrl+o to choose one.", MUTED))
             return None
-        if self.model is None or choice != self.choice:
+        if self.model is None:
             line.show(cell(f"◌ Opening {choice.name}…", MUTED))
         try:
-            self.model = await in_background(partial(self.app.models.get, choice))
+            model = await in_background(partial(self.app.models.get, choice))
         except Exception as error:
             line.show(cell(f"✗ {error}", "$error"))
-            self.model = None
-        else:
-            name, dot, rest = self.model.label.partition(" · ")
-            line.show(cell(name, "bold") + cell(dot + rest, MUTED))
-        self.refresh_bindings()
-        return self.model
+            return None
+        finally:
+            self.refresh_bindings()
+        name, dot, rest = model.label.partition(" · ")
+        line.show(cell(name, "bold") + cell(dot + rest, MUTED))
+        return model
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "choose_checkpoint":
-            return bool(self.model and self.model.run)
+            return bool(self.model and self.model.choice.run)
         return True
 
     @work
@@ -74,7 +75,7 @@ class ModelPage(Page):
 
     @work
     async def action_choose_checkpoint(self) -> None:
-        assert self.model and self.model.run
-        if choice := await choose_checkpoint(self.app, self.model.run):
+        assert self.model and self.model.choice.run
+        if choice := await choose_checkpoint(self.app, self.model.choice.run):
             self.app.chosen_model = choice
             self.follow_choice()

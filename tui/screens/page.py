@@ -17,14 +17,14 @@ class Page(Screen[None]):
     NAME: ClassVar[str]
     HELP: ClassVar[str]
     BINDING_GROUP_TITLE = "Every screen"
-    BINDINGS = (
+    BINDINGS = [
         *(
             Binding(f"{number},f{number}", f"app.switch_mode('{name}')", name.title(), show=False)
             for number, name in enumerate(PAGES, 1)
         ),
         Binding("escape", "leave_field", "Leave a text box", show=False),
         Binding("ctrl+t", "toggle_side", "Hide or show the side panel", show=False),
-    )
+    ]
 
     app: "MlxgptApp"
 

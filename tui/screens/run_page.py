@@ -52,11 +52,11 @@ class RunPage(Page):
             self._polling = False
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        view = self.current
+        view = self.current if self.current and self.current.record else None
         if action in ("use", "export", "checkpoints"):
             return view is not None and view.history.saved_step is not None
         if action == "resume":
-            return view is not None and not view.is_live and bool(view.summary.kind)
+            return view is not None and not view.is_live
         return True
 
     @property

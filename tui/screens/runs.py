@@ -42,7 +42,7 @@ class RunsPage(RunPage):
         "to lay their curves over each other; a pinned run stays on top and in every comparison."
     )
     BINDING_GROUP_TITLE = "Runs"
-    BINDINGS = (
+    BINDINGS = [
         Binding("enter", "open", "Open", tooltip="Open this run"),
         Binding("n", "app.switch_mode('launch')", "New", tooltip="Start a new run"),
         *RUN_BINDINGS[:2],
@@ -51,7 +51,7 @@ class RunsPage(RunPage):
         *RUN_BINDINGS[2:],
         Binding("d,delete", "delete", "Delete", tooltip="Delete this run"),
         Binding("D", "demo", "Demo", tooltip="Train the demo model", show=False),
-    )
+    ]
 
     def __init__(self) -> None:
         super().__init__()
@@ -137,7 +137,9 @@ class RunsPage(RunPage):
 
         run = self.run
         consequence = f"{short(run.path)} and the model in it will be gone for good."
-        if await self.app.push_screen_wait(Confirm(f"Delete {run.name}?", consequence, "Delete")):
+        question = Confirm(f"Delete {run.name}?", consequence, "Delete")
+        confirmed = await self.app.push_screen_wait(question)
+        if confirmed:
             try:
                 await in_background(partial(delete_run, run))
             except (MlxgptError, OSError) as error:
@@ -162,8 +164,8 @@ def _details(view: RunView) -> Content:
     parts = [
         plain(summary.cause or "", "$error"),
         plain(view.warning, "$warning"),
-        plain(summary.description),
-        facts([("folder", short(summary.path)), *settings]),
+        plain(short(summary.path), "bold") + plain(f"\n{summary.description}"),
+        facts(settings),
         log_lines(view.history),
     ]
     return Content("\n\n").join(filter(None, parts))

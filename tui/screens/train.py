@@ -34,6 +34,7 @@ _METRICS: dict[str, tuple[str, Callable[[float], str]]] = {
     "memory_bytes": ("Memory", format_bytes),
 }
 _SMALL_CHARTS = ("learning_rate", "grad_norm", "tokens_per_second", "memory_bytes")
+_NOISY = ("grad_norm", "tokens_per_second")
 _SMALL_BUCKETS = 64
 _MOST_STEPS_REREAD = 50_000  # A wider view has enough detail as it is.
 
@@ -47,7 +48,7 @@ class TrainPage(RunPage):
         "process of its own, and goes on if you quit or close the terminal."
     )
     BINDING_GROUP_TITLE = "Train"
-    BINDINGS = (
+    BINDINGS = [
         Binding("p", "pause", "Pause"),
         Binding("p", "proceed", "Continue"),
         Binding("s", "ask('save')", "Save", tooltip="Save a checkpoint now"),
@@ -57,7 +58,7 @@ class TrainPage(RunPage):
         Binding("left_square_bracket", "step_samples(-1)", "Earlier", tooltip="Earlier sample"),
         Binding("right_square_bracket", "step_samples(1)", "Later", tooltip="Later sample"),
         *RUN_BINDINGS[2:],
-    )
+    ]
 
     def __init__(self) -> None:
         super().__init__()
@@ -118,12 +119,11 @@ class TrainPage(RunPage):
 
     def _draw(self, view: RunView) -> None:
         series = view.history.series
-        last_step = (view.summary.total_steps or 0) if view.is_live else 0
         self._chart.placeholder = "Waiting for the first steps…" if view.is_live else "No steps"
-        self._chart.show(self._curves(view), last_step)
+        self._chart.show(self._curves(view))
         for name in _SMALL_CHARTS:
-            curve = Curve(" ", thin(series[name], _SMALL_BUCKETS), "secondary")
-            self.query_one(f"#{name}", Chart).show([curve], last_step)
+            curve = Curve("", thin(series[name], _SMALL_BUCKETS), "secondary", noisy=name in _NOISY)
+            self.query_one(f"#{name}", Chart).show([curve])
 
     def _curves(self, view: RunView) -> list[Curve]:
         series = {
@@ -132,8 +132,7 @@ class TrainPage(RunPage):
         }
         if self._metric == "loss":
             return loss_curves(series, view.history.best)
-        noisy = self._metric in ("grad_norm", "tokens_per_second")
-        return [Curve(" ", series[self._metric], "secondary", noisy=noisy)]
+        return [Curve("", series[self._metric], "secondary", noisy=self._metric in _NOISY)]
 
     def on_chart_zoomed(self, event: Chart.Zoomed) -> None:
         self._read_detail(self._chart.window)
@@ -190,8 +189,8 @@ def _abilities(view: RunView) -> tuple[str, bool]:
 def _advice(view: RunView) -> str:
     summary = view.summary
     if summary.cause:
-        remedy = "Press r to resume." if summary.kind else "Press 2 to change the settings."
-        return f"✗ {summary.cause}  {remedy}"
+        remedy = "Press r to resume." if view.record else "Press 2 to change the settings."
+        return f"✗ {summary.cause}" + f"  {remedy}" * (summary.status != "unreadable")
     if view.warning:
         return f"▲ {view.warning}"
     return "✓ Trained. Press c to talk to it, or i to look inside." * (summary.status == "done")

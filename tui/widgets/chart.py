@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from rich.cells import cell_len
 from textual import events
 from textual.binding import Binding
 from textual.message import Message
@@ -13,13 +14,13 @@ from mlxgpt.tui.widgets.painted import Line, Painted, Span
 from mlxgpt.tui.widgets.plot import Canvas, Cell, Curve, Point, Scale, clipped, smoothed
 
 _SMOOTHING = {"light": 0.01, "strong": 0.04, "off": 0.0}  # Share of the points, to each side.
-_GUTTER = 7  # Columns for the labels of the y axis.
+_LEAST_GUTTER = 5  # Columns for the labels of the y axis.
 _MUTED, _FAINT = "foreground-muted", "border-blurred"
 
 
 class Chart(Painted, can_focus=True):
     BINDING_GROUP_TITLE = "Chart"
-    BINDINGS = (
+    BINDINGS = [
         Binding("left", "move(-1)", "Read an earlier point", show=False),
         Binding("right", "move(1)", "Read a later point", show=False),
         Binding("plus,equals_sign", "zoom(0.5)", "Zoom in", show=False),
@@ -27,7 +28,7 @@ class Chart(Painted, can_focus=True):
         Binding("0,escape", "reset", "Show the whole run", show=False),
         Binding("l", "toggle_log", "Log axis on or off", show=False),
         Binding("o", "next_smoothing", "Smoothing: light, strong, off", show=False),
-    )
+    ]
 
     @dataclass
     class Zoomed(Message):
@@ -50,12 +51,12 @@ class Chart(Painted, can_focus=True):
         self.log_axis = False
         self.window: Scale | None = None
         self.cursor: float | None = None
-        self._last_step = 0
+        self._gutter = _LEAST_GUTTER
+        self._ticks: dict[int, str] = {}  # The y axis's labels, by row.
         self._canvas: Canvas | None = None
 
-    def show(self, curves: Sequence[Curve], last_step: int = 0) -> None:
-        """`last_step` leaves room on the right for the steps still to come."""
-        self.curves, self._last_step = curves, last_step
+    def show(self, curves: Sequence[Curve]) -> None:
+        self.curves = curves
         self._redraw()
 
     def _redraw(self) -> None:
@@ -63,27 +64,28 @@ class Chart(Painted, can_focus=True):
         self.repaint()
 
     def paint(self, width: int, height: int) -> Iterable[Line]:
-        canvas = self._drawn(width - _GUTTER - 1, height - 3)
+        canvas = self._canvas
+        if canvas is None or (canvas.width + self._gutter + 1, canvas.height + 3) != (
+            width,
+            height,
+        ):
+            canvas = self._canvas = self._draw(width, height - 3)
         if canvas is None:
             return [*[()] * (height // 2), [(self.placeholder.center(width), _MUTED)]]
-        labels = {canvas.row(y): y for y in canvas.y.ticks(max(2, canvas.height // 3 + 1))}
-        rows = [self._row(canvas, row, labels.get(row)) for row in range(canvas.height)]
-        return [self._legend(), *rows, *_x_axis(canvas)]
-
-    def _drawn(self, width: int, height: int) -> Canvas | None:
-        canvas = self._canvas
-        if canvas is None or (canvas.width, canvas.height) != (width, height):
-            self._canvas = self._draw(width, height) if width > 1 and height > 0 else None
-        return self._canvas
+        rows = [self._row(canvas, row) for row in range(canvas.height)]
+        return [self._legend(width), *rows, *_x_axis(canvas, self._gutter)]
 
     def _draw(self, width: int, height: int) -> Canvas | None:
         curves = [replace(curve, points=self._drawable(curve.points)) for curve in self.curves]
-        if not any(curve.points for curve in curves):
+        if height < 1 or not any(curve.points for curve in curves):
             return None
         x = self.window or self._whole()
         lines = [line for curve in curves for line in self._lines(curve, x)]
-        values = [y for line in lines for _, y in line.points] or [1.0]
-        canvas = Canvas(width, height, x, Scale.covering(values, log=self.log_axis))
+        y = Scale.covering([y for line in lines for _, y in line.points] or [1], log=self.log_axis)
+        labels = {tick: self.format_value(tick) for tick in y.ticks(height // 3 + 3)}
+        self._gutter = max([_LEAST_GUTTER, *(len(label) + 1 for label in labels.values())])
+        canvas = Canvas(max(1, width - self._gutter - 1), height, x, y)
+        self._ticks = {canvas.row(tick): label for tick, label in labels.items()}
         for line in lines:
             canvas.line(line.points, line.colour)
         for curve in curves:
@@ -108,32 +110,35 @@ class Chart(Painted, can_focus=True):
 
     def _whole(self) -> Scale:
         ends = [curve.points[-1][0] for curve in self.curves if curve.points]
-        return Scale(0, max(1, self._last_step, *ends))
+        return Scale(0, max([1, *ends]))
 
-    def _row(self, canvas: Canvas, row: int, tick: float | None) -> Line:
+    def _row(self, canvas: Canvas, row: int) -> Line:
         cells: list[Cell] = [(" ", "")] * canvas.width
         if self.cursor is not None and canvas.x.low <= self.cursor <= canvas.x.high:
             cells[canvas.column(self.cursor)] = ("│", _MUTED)
         for column, cell in canvas.rows[row].items():
             cells[column] = cell
-        label = "" if tick is None else self.format_value(tick)
-        line = [(f"{label[:_GUTTER]:>{_GUTTER}}", _MUTED), ("│" if tick is None else "┤", _FAINT)]
+        label = self._ticks.get(row, "")
+        line = [(label.rjust(self._gutter), _MUTED), ("┤" if label else "│", _FAINT)]
         for colour, run in groupby(cells, key=lambda cell: cell[1]):
             line.append(("".join(character for character, _ in run), colour))
         return line
 
-    def _legend(self) -> Line:
-        line: list[Span] = [(" ", "")]
+    def _legend(self, width: int) -> Line:
+        """Each curve's latest value, or its value at the cursor, for as many as fit."""
+        line: list[Span] = []
         for curve in self.curves:
-            if curve.label and curve.points:
+            if curve.points:
                 step, value = self._reading(curve)
-                at = "" if self.cursor is None else f" at {step:,.0f}"
-                line += [
-                    (f"{curve.marker or '─'} ", curve.colour),
-                    (f"{curve.label} ", _MUTED),
-                    (self.format_value(value), f"bold {curve.colour}"),
-                    (f"{at}  ", _MUTED),
+                entry = [
+                    (f" {curve.marker or '─'}" * bool(curve.label), curve.colour),
+                    (f" {curve.label}".rstrip(), _MUTED),
+                    (f" {self.format_value(value)}", f"bold {curve.colour}"),
+                    (" " if self.cursor is None else f" @{step:,.0f} ", _MUTED),
                 ]
+                if line and sum(cell_len(text) for text, _ in line + entry) > width + 1:
+                    break
+                line += entry
         return line
 
     def _reading(self, curve: Curve) -> Point:
@@ -149,21 +154,24 @@ class Chart(Painted, can_focus=True):
         self._describe()
 
     def _describe(self) -> None:
-        zoom = f"steps {self.window.low:,.0f}–{self.window.high:,.0f} · " if self.window else ""
         axis = "log" if self.log_axis else "linear"
-        self.border_subtitle = f"{zoom}{axis} · smoothing {self.smoothing}"
+        keys = {"l": axis, "o": f"smooth {self.smoothing}", "+-": "zoom"}
+        keys |= {"0": "all"} if self.window else {"←→": "read"}
+        hints = " ".join(f"[$accent]{key}[/] {meaning}" for key, meaning in keys.items())
+        self.border_subtitle = hints if self.has_focus else axis * self.log_axis
         self._redraw()
 
-    def _newest_step(self) -> float:
-        return max((curve.points[-1][0] for curve in self.curves if curve.points), default=0)
+    def watch_has_focus(self, has_focus: bool) -> None:
+        super().watch_has_focus(has_focus)
+        self._describe()
 
     def action_move(self, columns: int) -> None:
         if self._canvas is None:
             return
-        x, newest = self._canvas.x, self._newest_step()
+        x, newest = self._canvas.x, self._whole().high
         span = x.high - x.low
         if self.cursor is None:
-            self.cursor = min(newest, x.high)
+            self.cursor = x.high
         else:
             self.cursor += columns * max(1, span / self._canvas.width)
             self.cursor = min(max(self.cursor, 0), newest)
@@ -173,7 +181,7 @@ class Chart(Painted, can_focus=True):
 
     def action_zoom(self, factor: float) -> None:
         x = self.window or self._whole()
-        centre = min(self._newest_step(), x.high) if self.cursor is None else self.cursor
+        centre = x.high if self.cursor is None else self.cursor
         self._set_window(centre, x.fraction(centre), max(8, (x.high - x.low) * factor))
 
     def action_reset(self) -> None:
@@ -191,8 +199,8 @@ class Chart(Painted, can_focus=True):
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         offset = event.get_content_offset(self)
-        if self._canvas and offset and offset.x > _GUTTER:
-            self.cursor = self._canvas.x.value((offset.x - _GUTTER - 0.5) / self._canvas.width)
+        if self._canvas and offset and offset.x > self._gutter:
+            self.cursor = self._canvas.x.value((offset.x - self._gutter - 0.5) / self._canvas.width)
             self.repaint()
 
     def on_leave(self) -> None:
@@ -206,12 +214,12 @@ class Chart(Painted, can_focus=True):
         self.action_zoom(1.25)
 
 
-def _x_axis(canvas: Canvas) -> list[Line]:
+def _x_axis(canvas: Canvas, gutter: int) -> list[Line]:
     rule, labels = ["─"] * canvas.width, ""
-    for tick in canvas.x.ticks(max(2, canvas.width // 10)):
+    for tick in canvas.x.ticks(max(2, canvas.width // 8)):
         column, label = canvas.column(tick), f"{tick:,.0f}"
-        start = _GUTTER + 1 + min(column - len(label) // 2, canvas.width - len(label))
+        start = gutter + 1 + min(column - len(label) // 2, canvas.width - len(label))
         if tick == round(tick) and start > len(labels):
             rule[column] = "┬"
             labels = labels.ljust(start) + label
-    return [[(" " * _GUTTER + "└" + "".join(rule), _FAINT)], [(labels, _MUTED)]]
+    return [[(" " * gutter + "└" + "".join(rule), _FAINT)], [(labels, _MUTED)]]

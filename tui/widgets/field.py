@@ -13,7 +13,7 @@ from mlxgpt.validation import explain_invalid
 class _Choice(Select[str], inherit_bindings=False):
     """Leaves the arrow keys to the form."""
 
-    BINDINGS = (Binding("enter,space", "show_overlay", "Show the choices", show=False),)
+    BINDINGS = [Binding("enter,space", "show_overlay", "Show the choices", show=False)]
 
 
 class Field(VerticalGroup):
@@ -52,10 +52,10 @@ def choice_field(setting: str, label: str, choices: dict[str, str], classes: str
 class Form(VerticalScroll, can_focus=False, inherit_bindings=False):
     """A fault in a setting that has no field of its own is shown at the `spare` one."""
 
-    BINDINGS = (
+    BINDINGS = [
         Binding("up", "app.focus_previous", "Previous field", show=False),
         Binding("down", "app.focus_next", "Next field", show=False),
-    )
+    ]
 
     def __init__(self, *children: Widget, spare: str = "") -> None:
         super().__init__(*children)

@@ -7,7 +7,7 @@ from itertools import groupby
 from textwrap import wrap
 from typing import TYPE_CHECKING
 
-from rich.cells import set_cell_size
+from rich.cells import cell_len, set_cell_size
 
 from mlxgpt.terminal import one_line
 from mlxgpt.tui.widgets.painted import Line, Painted, Span
@@ -24,8 +24,11 @@ _SHADES = (
     ("▓", "secondary"),
     ("█", "accent"),
 )
-_LABEL_WIDTH = 10
-KEY = "  ".join(f"{glyph} {low:.0%}" for (glyph, _), low in zip(_SHADES[1:], _LIMITS, strict=True))
+_LONGEST_LABEL = 10
+KEY = " ".join(
+    f"[${colour}]{glyph}[/] {low:.0%}"
+    for (glyph, colour), low in zip(_SHADES[1:], _LIMITS, strict=True)
+)
 
 
 class HeatMap(Painted):
@@ -33,11 +36,12 @@ class HeatMap(Painted):
         super().__init__()
         self._weights: Floats | None = None
         self._labels: Sequence[str] = ()
-        self._cursor = 0
+        self._cursor = self._label_width = 0
         self._problem = ""
 
     def show(self, weights: "Floats", labels: Sequence[str], cursor: int) -> None:
         self._weights, self._labels, self._cursor = weights, labels, cursor
+        self._label_width = min(max(map(cell_len, labels)), _LONGEST_LABEL)
         self.repaint()
 
     def show_problem(self, problem: str) -> None:
@@ -48,7 +52,7 @@ class HeatMap(Painted):
         if self._weights is None:
             yield from ([(line, "foreground-muted")] for line in wrap(self._problem, width or 1))
             return
-        count, room = len(self._weights), max(1, width - _LABEL_WIDTH - 2)
+        count, room = len(self._weights), max(1, width - self._label_width - 2)
         yield self._strongest(self._weights[self._cursor])
         rows = max(1, height - 1)
         top = min(max(self._cursor - rows // 2, 0), max(count - rows, 0))
@@ -66,7 +70,7 @@ class HeatMap(Painted):
         return line
 
     def _label(self, query: int) -> Span:
-        label = set_cell_size(self._labels[query], _LABEL_WIDTH)
+        label = set_cell_size(self._labels[query], self._label_width)
         if query == self._cursor:
             return f"▸{label} ", "bold accent"
         return f" {label} ", "foreground-muted"

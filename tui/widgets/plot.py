@@ -15,7 +15,7 @@ _MARKER_SPACING = 4
 
 @dataclass(frozen=True)
 class Curve:
-    label: str  # Empty keeps the curve out of the legend.
+    label: str
     points: Sequence[Point]  # In order of x.
     colour: str
     marker: str = ""  # Tells curves apart without their colours.

@@ -21,7 +21,6 @@ _BANDS = (
 )
 _NEXT = "▸?"  # Stands for the token that has not been written yet.
 _BAR_WIDTH = 8
-_EIGHTHS = " ▏▎▍▌▋▊▉"
 
 PROBABILITY_KEY = Content.from_markup(
     "[$success]over 50%[/]  [$foreground]10%[/]  [u $warning]1%[/]  [b u $error]less[/]"
@@ -63,11 +62,12 @@ def describe_token(seen: "Inspection", index: int) -> Content:
 
 def candidate_line(candidate: "Candidate", actual_id: int | None) -> Content:
     is_actual = candidate.id == actual_id
-    full, rest = divmod(round(_finite(candidate.probability) * 8 * _BAR_WIDTH), 8)
-    bar = ("█" * full + _EIGHTHS[rest])[:_BAR_WIDTH].ljust(_BAR_WIDTH)
+    halves = round(_finite(candidate.probability) * 2 * _BAR_WIDTH)
+    bar = "━" * (halves // 2) + "╸" * (halves % 2)
     return (
-        cell(f"{_percent(candidate.probability):>5} ", MUTED)
+        cell(f"{_percent(candidate.probability):>4} ", MUTED)
         + cell(bar, "$accent" if is_actual else "$primary")
+        + cell("─" * (_BAR_WIDTH - len(bar)), "$border-blurred")
         + cell(f" {token_label(candidate.text)}" + " ✓" * is_actual)
     )
 

@@ -9,12 +9,12 @@ from textual.widgets import TextArea
 
 class Prompt(TextArea):
     BINDING_GROUP_TITLE = "Text box"
-    BINDINGS = (
+    BINDINGS = [
         Binding("enter", "submit", "Send", show=False, priority=True),
         Binding("ctrl+j,shift+enter", "new_line", "New line", show=False, priority=True),
         Binding("up", "recall(-1)", "Earlier prompt", show=False),
         Binding("down", "recall(1)", "Later prompt", show=False),
-    )
+    ]
 
     @dataclass
     class Submitted(Message):
@@ -23,6 +23,7 @@ class Prompt(TextArea):
     def __init__(self, placeholder: str) -> None:
         super().__init__(placeholder=placeholder, highlight_cursor_line=False, classes="pane")
         self.cursor_blink = False
+        self.border_subtitle = "[$accent]^j[/] new line [$accent]esc[/] leave the box"
         self._sent: list[str] = []
         self._recalled = 0
         self._draft = ""

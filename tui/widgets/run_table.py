@@ -19,12 +19,12 @@ _LONGEST_NAME = 28
 
 
 class RunTable(Painted, can_focus=True):
-    BINDINGS = (
+    BINDINGS = [
         Binding("up", "move(-1)", "Previous run", show=False),
         Binding("down", "move(1)", "Next run", show=False),
         Binding("pageup", "move(-10)", "Ten runs up", show=False),
         Binding("pagedown", "move(10)", "Ten runs down", show=False),
-    )
+    ]
 
     class Moved(Message):
         """The cursor is on another run."""

@@ -25,12 +25,12 @@ class _Place:
 
 class TokenView(Painted, can_focus=True):
     BINDING_GROUP_TITLE = "Tokens"
-    BINDINGS = (
+    BINDINGS = [
         Binding("left", "move(-1)", "Previous token", show=False),
         Binding("right", "move(1)", "Next token", show=False),
         Binding("up", "move_row(-1)", "Line above", show=False),
         Binding("down", "move_row(1)", "Line below", show=False),
-    )
+    ]
 
     class Moved(Message):
         """The cursor is on another token."""

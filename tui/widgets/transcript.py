@@ -1,6 +1,7 @@
 """A conversation on screen. A model's words are shown as it wrote them, with nothing rendered."""
 
-from textual.containers import HorizontalGroup, VerticalGroup
+from textual.app import ComposeResult
+from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
 
 from mlxgpt.tui.chats import Turn
 from mlxgpt.tui.widgets.text import MUTED, Text, cell, plain
@@ -53,3 +54,31 @@ class Exchange(VerticalGroup):
             self.answers.append(Speech("Base model", turn.base_answer, "base", opening))
         question = [] if turn.raw else [Speech("You", turn.prompt, "question")]
         super().__init__(*question, HorizontalGroup(*reversed(self.answers)))
+
+
+class Transcript(VerticalScroll):
+    """Follows new text until the user scrolls back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._exchanges: list[Exchange] = []
+        self._hint = Text("Type below and press Enter. The answer appears here.", classes="hint")
+        # At least as tall as the pane, or the anchor would hold a short chat at the bottom.
+        self._page = VerticalGroup(self._hint, id="page")
+
+    def compose(self) -> ComposeResult:
+        yield self._page
+
+    def add(self, *exchanges: Exchange) -> None:
+        self._exchanges += exchanges
+        self._hint.display = not self._exchanges
+        self._page.mount_all(exchanges)
+        self.anchor()
+
+    def drop_last(self) -> None:
+        self._exchanges.pop().remove()
+        self._hint.display = not self._exchanges
+
+    def clear(self) -> None:
+        while self._exchanges:
+            self.drop_last()

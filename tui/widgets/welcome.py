@@ -14,7 +14,7 @@ _LOGO = """\
 
 
 class Welcome(Vertical):
-    BINDINGS = (Binding("up,down", "app.focus_next", "Other button", show=False),)
+    BINDINGS = [Binding("up,down", "app.focus_next", "Other button", show=False)]
 
     def compose(self) -> ComposeResult:
         with VerticalGroup():

@@ -1,0 +1,188 @@
+"""The terminal app, timed from outside: the real command, in a pseudo-terminal."""
+
+import fcntl
+import math
+import os
+import pty
+import select
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mlxgpt.bench.harness import Measurement
+from mlxgpt.errors import MlxgptError
+from mlxgpt.runs.control import request
+from mlxgpt.runs.encoding import encode_line
+from mlxgpt.runs.events import Progress, Started
+from mlxgpt.runs.folder import Run, RunRecord
+from mlxgpt.runs.launch import launch, launch_error
+from mlxgpt.runs.log import HistoryReader
+
+_COLUMNS, _ROWS = 200, 50
+_PATIENCE_SECONDS = 180
+_KEY_PAUSE = 0.13  # Out of step with the app's timers, so that some keys land on a redraw.
+
+
+class Terminal:
+    """`mlxgpt ARGS` on a terminal, in `folder`, which also takes the app's own files."""
+
+    def __init__(self, folder: Path, *args: str, size: tuple[int, int] = (_COLUMNS, _ROWS)) -> None:
+        self._ours, theirs = pty.openpty()
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
+        self._shown, self._changed = bytearray(), threading.Condition()
+        self._acted = time.perf_counter()
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "mlxgpt", *args],
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            cwd=folder,
+            env=os.environ | {"TERM": "xterm-256color", "XDG_DATA_HOME": str(folder)},
+            start_new_session=True,
+        )
+        os.close(theirs)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> "Terminal":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._reader.join()
+        os.close(self._ours)
+
+    def _read(self) -> None:
+        with suppress(OSError):  # Linux's way of saying that the other end has closed.
+            while self.process.poll() is None:
+                if select.select([self._ours], [], [], 0.1)[0]:
+                    output = os.read(self._ours, 2**16)
+                    with self._changed:
+                        self._shown += output
+                        self._changed.notify()
+
+    def press(self, keys: str) -> None:
+        with self._changed:
+            self._shown.clear()
+        self._acted = time.perf_counter()
+        os.write(self._ours, keys.encode())
+
+    def wait_for(self, text: str) -> float:
+        """Seconds from the start, or from the last key, until the text was written."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: text.encode() in self._shown, _PATIENCE_SECONDS):
+                raise MlxgptError(f"The app never showed {text!r}: {bytes(self._shown[-300:])!r}")
+        return time.perf_counter() - self._acted
+
+    def memory(self) -> int:
+        command = ["ps", "-o", "rss=", "-p", str(self.process.pid)]
+        return 1024 * int(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def measure(quick: bool) -> Iterator[Measurement]:
+    repeats, keys = (2, 10) if quick else (5, 50)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        opens = [_open(folder, "Train the demo model") for _ in range(1 + repeats)]
+        yield Measurement("Start to first paint", "s", [seconds for seconds, _ in opens[1:]])
+        for events in (10_000, 50_000 if quick else 1_000_000):
+            run = _long_run(folder / f"long-{events}", events)
+            opens = [_open(folder, "training", str(run.path)) for _ in range(repeats)]
+            seconds, memory = zip(*opens, strict=True)
+            yield Measurement(f"Start to the curve of {events:,} events", "s", seconds)
+            yield Measurement(f"Memory with {events:,} events open", "bytes", memory)
+        with _training(folder / "live") as run, Terminal(folder, "tui", str(run.path)) as app:
+            app.wait_for("training")
+            yield Measurement("Key to chart redrawn, while training", "ms", _toggles(app, keys))
+            yield _cost_of_watching(app, run, repeats, 2 if quick else 5)
+            yield Measurement("Key to echo, while generating", "ms", _typing(app, keys))
+
+
+def _open(folder: Path, text: str, *args: str) -> tuple[float, int]:
+    with Terminal(folder, "tui", *args) as app:
+        return app.wait_for(text), app.memory()
+
+
+def _long_run(path: Path, steps: int) -> Run:
+    run = Run.create(path, RunRecord(kind="train"))
+    with run.events_path.open("wb") as file:
+        file.write(encode_line(Started(0, steps, "", 1, 1, 1, 1, "")))
+        for step in range(1, steps + 1):
+            loss = 1 + 4 / step**0.2 + 0.1 * math.sin(step * step)
+            file.write(encode_line(Progress(step, loss, 0.01, loss, step, 1, 1, 1, step, 0)))
+    HistoryReader(run)  # Leaves the summary that a trainer keeps up to date as it writes.
+    return run
+
+
+@contextmanager
+def _training(path: Path) -> Iterator[Run]:
+    """The tiny preset on the built-in text, from its first checkpoint on."""
+    flags = ["--preset=tiny", "--steps=10000000", "--eval-every=10000000", "--save-every=10000000"]
+    run, process = Run(path), launch(["train", *flags, f"--out={path}"], path)
+    try:
+        while (reader := HistoryReader(run)).history.saved_step is None:
+            if process.poll() is not None:
+                raise MlxgptError(f"Training failed: {launch_error(path)}")
+            if reader.history.progress:
+                request(run, "save")
+            time.sleep(0.5)
+        yield run
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _toggles(app: Terminal, count: int) -> list[float]:
+    """Switches the loss axis between log and linear, which redraws the whole chart."""
+    delays = []
+    for index in range(count):
+        time.sleep(_KEY_PAUSE)
+        app.press("l")
+        delays.append(1000 * app.wait_for(" linear " if index % 2 else " log "))
+    return delays
+
+
+def _cost_of_watching(app: Terminal, run: Run, repeats: int, seconds: float) -> Measurement:
+    """One run's speed, with the app suspended and running by turns."""
+    reader = HistoryReader(run)
+    speeds: dict[int, list[float]] = {signal.SIGSTOP: [], signal.SIGCONT: []}
+    for _ in range(repeats):
+        for state, measured in speeds.items():
+            app.process.send_signal(state)
+            reader.refresh()
+            before = reader.history.progress
+            while reader.history.progress is before:
+                time.sleep(seconds)
+                reader.refresh()
+            after = reader.history.progress
+            assert before and after
+            measured.append((after.tokens - before.tokens) / (after.seconds - before.seconds))
+    watched, alone = speeds[signal.SIGCONT], speeds[signal.SIGSTOP]
+    return Measurement("Training while watched", "tokens/s", watched, "unwatched", alone)
+
+
+def _typing(app: Terminal, count: int) -> list[float]:
+    app.press("c")
+    app.wait_for("(latest)")
+    # To the Max tokens field and back, so that the answer outlasts the typing.
+    for keys in ("\t", "\t", "\t", "1000000", "\x1b[Z", "\x1b[Z", "\x1b[Z"):
+        app.press(keys)
+        time.sleep(_KEY_PAUSE)
+    app.press("The\r")
+    app.wait_for("writing")
+    delays = []
+    for index in range(count):
+        time.sleep(_KEY_PAUSE)
+        letter = chr(ord("Ѐ") + index)  # Each is new to the screen.
+        app.press(letter)
+        delays.append(1000 * app.wait_for(letter))
+    return delays

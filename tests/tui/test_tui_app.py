@@ -1,0 +1,126 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.color import Color, ColorSystem
+from support.tui import TINY_FLAGS, in_event_loop, opened
+
+from mlxgpt.bench.tui import Terminal
+from mlxgpt.errors import InputError
+from mlxgpt.runs.control import request
+from mlxgpt.runs.folder import Run
+from mlxgpt.tui import clipboard
+from mlxgpt.tui.preferences import Preferences
+from mlxgpt.tui.themes import DARK, LIGHT
+from mlxgpt.tui.widgets.top_bar import PAGES
+
+WITHOUT_MLX = """
+import asyncio, sys
+from support.tui import opened
+
+async def main():
+    async with opened() as user:
+        await user.sees("done")
+        await user.press("enter")
+        await user.sees("Sample at")
+
+asyncio.run(main())
+print(*sorted({"mlx", "numpy", "pydantic"} & sys.modules.keys()))
+"""
+
+
+def test_lists_and_watches_runs_without_heavy_imports(fox):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, "-c", WITHOUT_MLX]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == ""
+
+
+def test_a_run_started_in_a_real_terminal_outlives_the_app_and_the_terminal(workdir):
+    flags = " ".join([*TINY_FLAGS, "--steps=1000000"])
+    run = Run("runs/demo")
+    try:
+        with Terminal(workdir, size=(80, 24)) as app:
+            app.wait_for("Train the demo model")
+            app.press("2")
+            app.wait_for("mlxgpt train")
+            app.press("\t" * 10 + flags)
+            app.wait_for("1000000 --out")
+            app.press("\x13")
+            app.wait_for("running")
+            app.press("q")
+            assert app.process.wait(60) == 0
+        assert run.is_active()
+    finally:
+        request(run, "stop")
+
+
+def test_prints_the_list_when_piped_and_refuses_a_missing_run(fox, cli):
+    assert re.search(r"runs/fox +train +done", cli().stdout)
+    result = cli("tui", "nowhere")
+    assert result.status == 2 and "nowhere is not a run folder" in result.stderr
+
+
+@in_event_loop
+async def test_every_screen_has_help_that_lists_its_keys():
+    async with opened(size=(100, 60)) as user:
+        for number, name in enumerate(PAGES, 1):
+            await user.press(f"f{number}", "escape")
+            page = user.app.screen
+            assert name == page.NAME
+            await user.press("?")
+            await user.sees(page.HELP[:30], *(b.tooltip or b.description for b in page.BINDINGS))
+            await user.press("escape")
+
+
+@in_event_loop
+async def test_the_palette_switches_the_theme_which_is_remembered():
+    async with opened() as user:
+        await user.press("ctrl+p", *"light or")
+        await user.sees("Switch between the two")
+        await user.until(lambda: "Quit" not in user.text)
+        await user.press("enter")
+        await user.until(lambda: Preferences.read(Path("home")).theme == LIGHT.name)
+    async with opened() as user:
+        assert user.app.theme == LIGHT.name
+
+
+@in_event_loop
+async def test_the_palette_runs_a_screens_commands_and_other_themes_draw(fox):
+    async with opened(fox) as user:
+        await user.sees("training")
+        for theme in ("nord", "textual-light", "ansi-dark"):
+            user.app.theme = theme
+            await user.pilot.pause()
+        await user.press("ctrl+p", *"next metric")
+        await user.until(lambda: "Chart the next" in user.text and "Quit" not in user.text)
+        await user.press("enter")
+        await user.sees("Validation accuracy")
+
+
+def test_damaged_preferences_give_the_defaults_and_newer_ones_are_refused():
+    Path("preferences.json").write_text("{")
+    assert Preferences.read(Path()) == Preferences()
+    Path("preferences.json").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="newer mlxgpt"):
+        Preferences.read(Path())
+
+
+@pytest.mark.parametrize("theme", [DARK, LIGHT], ids=lambda theme: theme.name)
+def test_theme_colours_survive_a_256_colour_terminal(theme):
+    for colour in {theme.background, theme.foreground, *theme.variables.values()}:
+        wanted = Color.parse(colour)
+        shown = wanted.downgrade(ColorSystem.EIGHT_BIT).get_truecolor()
+        assert shown == pytest.approx(wanted.get_truecolor(), abs=10), colour
+
+
+def test_a_mac_copies_through_pbcopy_in_utf_8(workdir, monkeypatch):
+    (workdir / "pbcopy").write_text('#!/bin/sh\n{ echo "$LC_ALL"; cat; } > copied\n')
+    (workdir / "pbcopy").chmod(0o755)
+    monkeypatch.setenv("PATH", str(workdir), prepend=os.pathsep)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    clipboard.copy_on_mac("é图🪁")
+    assert Path("copied").read_text(encoding="utf-8") == "en_US.UTF-8\né图🪁"

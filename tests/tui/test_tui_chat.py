@@ -1,0 +1,160 @@
+import json
+import stat
+from pathlib import Path
+
+import pytest
+from support.tui import MARKUP, MARKUP_SHOWN, in_event_loop, opened
+
+import mlxgpt
+from mlxgpt.tui.chats import ChatStore, SavedChat, Turn
+
+
+async def ready(user, **settings):
+    await user.sees("· step")
+    await user.fill(**{"temperature": 0, "max_tokens": 12} | settings)
+
+
+async def answered(user, turns=1):
+    page = user.app.screen
+    await user.until(lambda: len(page.chat.turns) == turns and not page.answering)
+    await user.pilot.pause()
+    return page.chat.turns[-1]
+
+
+@in_event_loop
+async def test_completes_a_text_regenerates_copies_and_edits(fox):
+    async with opened(page="chat") as user:
+        await ready(user)
+        await user.send("the quick")
+        await user.sees("the quick brown fox j", "12 tokens")
+        await answered(user)
+        await user.fill(max_tokens=6)
+        await user.press("ctrl+r")
+        await user.sees("6 tokens")
+        assert (await answered(user)).answer == " brown"
+        await user.press("ctrl+y", "ctrl+e")
+        assert (user.app.clipboard, user.find("Prompt").text) == (" brown", "the quick")
+        await user.no_longer_sees("brown")
+
+
+@in_event_loop
+async def test_scrolling_back_holds_while_tokens_arrive_and_escape_stops_them(fox):
+    async with opened(fox, page="chat", size=(80, 16)) as user:
+        await ready(user, max_tokens=10**6)
+        await user.send("the quick")
+        transcript = user.find("Transcript")
+        await user.until(lambda: transcript.max_scroll_y > 6)
+        await user.press("pageup")
+        held, end = transcript.scroll_y, transcript.max_scroll_y
+        await user.until(lambda: transcript.max_scroll_y > end + 2)
+        assert transcript.scroll_y == held < end
+        await user.press("escape")
+        answer = (await answered(user)).answer
+        worker = user.app.models.current.worker
+        await user.until(lambda: not worker.call(lambda model: model.engine.busy).result())
+        blocks = user.app.screen.query("Speech Text").exclude(".speaker")
+        assert "\n".join(str(block.content) for block in blocks) == f"the quick{answer}"
+    assert ChatStore(Path("home")).read_all()[0][0].turns[0].answer == answer
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@in_event_loop
+async def test_a_tuned_model_chats_beside_its_base(copy_of, trained, method):
+    run = copy_of(method)
+    async with opened(run, page="chat") as user:
+        await ready(user)
+        await user.press("ctrl+g")
+        await user.send("say 3")
+        turn = await answered(user)
+        assert any("Base model" in line and method in line for line in user.lines)
+    model = mlxgpt.load(run)
+    ids = model.tokenizer.encode_chat([{"role": "user", "content": "say 3"}])
+    greedy = {"temperature": 0, "max_tokens": 12}
+    assert turn.answer == model.generate("say 3", **greedy)
+    assert turn.base_answer == mlxgpt.load(trained / "fox").generate(ids, **greedy) != turn.answer
+
+
+@in_event_loop
+async def test_a_chat_is_saved_reopened_exported_and_deleted(copy_of):
+    run = copy_of("lora")
+    async with opened(run, page="chat") as user:
+        await ready(user)
+        user.find("ChatSettings TextArea").text = "Hm"
+        await user.send(MARKUP)
+        await answered(user)
+    async with opened(page="chat") as user:
+        await ready(user)
+        await user.press("ctrl+s")
+        await user.sees("Saved chats", MARKUP_SHOWN)
+        await user.press("enter")
+        await user.sees("You", MARKUP_SHOWN, "Hm")
+        await user.send("more")
+        await answered(user, turns=2)
+        roles = [message["role"] for message in user.app.screen.chat.messages()]
+        assert roles == ["system", "user", "assistant", "user"]
+        await user.press("ctrl+d")
+        assert "## You\n\n```text\nmore\n```" in next(Path().glob("chat-*.md")).read_text()
+        await user.press("ctrl+s")
+        await user.sees("Saved chats")
+        await user.press("d")
+        await user.sees("Delete this chat?")
+        await user.press("y")
+        await user.until(lambda: not any(Path("home/chats").iterdir()))
+    assert stat.S_IMODE(Path("home/chats").stat().st_mode) == 0o700
+
+
+@in_event_loop
+async def test_the_prompt_takes_several_lines_and_recalls_earlier_ones(fox):
+    async with opened(fox, page="chat") as user:
+        await ready(user, max_tokens=1)
+        await user.press("1", "ctrl+j", "?", "enter")
+        assert (await answered(user)).prompt == "1\n?"
+        await user.press("x", "up")
+        assert user.find("Prompt").text == "1\n?"
+        await user.press("down")
+        assert user.find("Prompt").text == "x"
+
+
+@in_event_loop
+async def test_faults_keep_the_typed_message(fox):
+    async with opened(fox, page="chat") as user:
+        await ready(user, top_p=7)
+        await user.send("hello")
+        await user.sees("✗ must be less")
+        await user.fill(top_p="", mode="chat")
+        await user.send("hello")
+        await user.sees("no chat template")
+        assert (user.find("Prompt").text, user.app.screen.chat.turns) == ("hello", [])
+
+
+@in_event_loop
+async def test_chooses_a_checkpoint_and_explains_a_model_that_cannot_open(fox):
+    async with opened(fox) as user:
+        await user.sees("c Chat")
+        await user.press("k")
+        await user.sees("Step 80", "Step 60")
+        await user.press("down", "down", "enter")
+        await user.sees("fox · step 60")
+        await user.press("ctrl+o")
+        await user.sees("Choose a model")
+        await user.press("tab", *"fox.txt", "enter")
+        await user.sees("✗ ", "fox.txt")
+
+
+@in_event_loop
+async def test_without_a_model_both_screens_say_what_to_do():
+    async with opened() as user:
+        for key in ("f4", "f5"):
+            await user.press(key, "a", "enter")
+            await user.sees("No model yet")
+
+
+def test_a_newer_or_damaged_chat_is_reported_and_the_rest_open():
+    store, chat = ChatStore(Path()), SavedChat(turns=[Turn(prompt="é", answer="```\n![](x)")])
+    store.save(chat)
+    Path("chats/newer.json").write_text(json.dumps({"format": 2}))
+    Path("chats/damaged.json").write_text(json.dumps({"format": 1, "turns": 3}))
+    chats, problems = store.read_all()
+    assert [each.model_dump() for each in chats] == [chat.model_dump()]
+    assert "newer mlxgpt" in problems[0] and "damaged" in problems[1]
+    assert "````text\n```\n![](x)\n````" in chat.as_markdown()

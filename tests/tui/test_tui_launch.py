@@ -1,0 +1,115 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from support.tui import MARKUP, MARKUP_SHOWN, TINY, TINY_FLAGS, in_event_loop, opened
+
+from mlxgpt.cli.main import build_app
+from mlxgpt.runs.folder import Run
+from mlxgpt.terminal import format_count
+from mlxgpt.training.scratch import plan_training
+from mlxgpt.tui.launch_form import Launch, read_paths
+
+
+@in_event_loop
+async def test_picks_a_file_previews_it_estimates_and_trains():
+    async with opened(page="launch", size=(200, 50)) as user:
+        await user.press("ctrl+o")
+        await user.sees("Choose a file", "fox.txt")
+        await user.press(*"fox", "enter")
+        await user.sees("2,700 characters", "the quick brown fox")
+        await user.fill(steps=3, flags=shlex.join(TINY_FLAGS))
+        parameters = plan_training("fox.txt", **TINY).memory.parameters
+        await user.sees(format_count(parameters), "mlxgpt train fox.txt --steps 3 --preset tiny")
+        await user.press("ctrl+y")
+        copied = user.app.clipboard
+        await user.press("ctrl+s")
+        await user.sees("✓ done", "step 3 / 3")
+        (trainer,) = user.app.trainers.values()
+        assert trainer.process.args[3:] == shlex.split(copied)
+    assert Run("runs/fox").record.settings["width"] == TINY["width"]
+
+
+@in_event_loop
+async def test_each_fault_is_shown_under_its_field_and_starts_nothing(fox):
+    faults = [
+        ("steps", "0", "Steps", "must be greater"),
+        ("learning_rate", "fast", "Learn rate", "must be a valid number"),
+        ("data", "nowhere.txt", "Data", "no file or folder nowhere.txt"),
+        ("data", "~nobody-here/x", "Data", "no file or folder"),
+        ("out", "runs/fox", "Save in", "is taken"),
+        ("flags", "--layres 2", "More flags", "--layres is not a known setting"),
+        ("flags", "--layers 0", "More flags", "--layers '0'"),
+        ("flags", "--prompt 'open", "More flags", "no closing quotation"),
+    ]
+    async with opened(page="launch") as user:
+        for name, value, label, message in faults:
+            await user.fill(**{name: value})
+            await user.press("ctrl+s")
+            await user.sees(message)
+            assert re.search(f"{label} .*\n.*✗ .*{re.escape(message)}", user.text)
+            assert user.app.focused.id == name
+            await user.fill(**{name: ""})
+        assert not user.app.trainers
+
+
+@in_event_loop
+async def test_unreadable_data_is_explained_before_and_after_starting():
+    Path("bad.jsonl").write_text('{"text": "a"}\n{"text": oops}\n')
+    async with opened(page="launch", size=(200, 50)) as user:
+        await user.fill(data="bad.jsonl")
+        await user.sees("cannot be read", "bad.jsonl", "line 2")
+        await user.press("ctrl+s")
+        await user.sees("✗ failed", "line 2", "Press 2")
+
+
+@in_event_loop
+async def test_a_fine_tuning_form_previews_conversations_as_text(fox):
+    rows = "".join(f"{MARKUP} {number},woof\n" for number in range(9))
+    Path("pairs.csv").write_text(f"prompt,completion\n{rows}")
+    async with opened(page="launch", size=(200, 50)) as user:
+        await user.fill(kind="finetune")
+        await user.sees("choose a file of examples")
+        await user.press("ctrl+l")
+        await user.sees("Choose a model", "runs/fox")
+        await user.press("enter")
+        await user.until(lambda: "mlxgpt" in user.lines[0] and user.app.screen.query("#data"))
+        await user.fill(data="pairs.csv")
+        await user.sees("9 conversations", f"user {MARKUP_SHOWN}", "assistant woof", " trained")
+        await user.sees("mlxgpt finetune runs/fox pairs.csv --out runs/pairs")
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"prompt": "--help", "steps": "5", "learning_rate": "1e-3"},
+        {"flags": "--checkpointing --seed=4 --no-orthogonal-gradients --prompt 'a b'"},
+        {"kind": "finetune", "model": "a/b", "bits": "4", "flags": "--targets q,v"},
+    ],
+)
+def test_the_command_line_means_what_the_form_does(typed):
+    Path("-odd name.txt").touch()
+    launch = Launch.read({"kind": "train", "data": "-odd name.txt"} | typed)
+    _, bound, _ = build_app().parse_args(launch.arguments(Path("out")))
+    assert bound.kwargs["settings"] == launch.settings.model_copy(update={"out": Path("out")})
+    assert bound.args[-1] == Path("-odd name.txt")
+
+
+@pytest.mark.parametrize("text", ["my notes.txt", "my\\ notes.txt", "'my notes.txt'"])
+def test_a_path_may_be_typed_or_dropped_from_finder(text):
+    Path("my notes.txt").touch()
+    assert read_paths(text) == (Path("my notes.txt"),)
+
+
+@in_event_loop
+async def test_the_file_picker_walks_folders_and_can_choose_one():
+    Path("books/[b]").mkdir(parents=True)
+    Path("books/gone").symlink_to("nowhere")
+    async with opened(page="launch") as user:
+        await user.press("ctrl+o")
+        await user.sees("books/")
+        await user.press(*"boo", "enter")
+        await user.sees("[b]/", "broken link")
+        await user.press("up", "enter")
+        await user.sees("mlxgpt train books")

@@ -1,0 +1,97 @@
+import re
+from pathlib import Path
+
+from support.runs import progress, run_with, started
+from support.tui import MARKUP, MARKUP_SHOWN, in_event_loop, opened
+
+import mlxgpt
+from mlxgpt.runs.events import Notice, Sample
+from mlxgpt.runs.folder import Run
+from mlxgpt.runs.status import summarize
+
+
+@in_event_loop
+async def test_an_empty_list_offers_the_demo_and_enter_starts_it():
+    async with opened(size=(80, 24)) as user:
+        await user.sees("Train the demo model")
+        await user.press("enter")
+        await user.sees("demo", "starting")
+        (trainer,) = user.app.trainers.values()
+        assert trainer.process.args[-2:] == ["train", "--out=runs/demo"]
+
+
+@in_event_loop
+async def test_lists_a_run_with_its_status_loss_sparkline_and_settings(fox):
+    async with opened(size=(120, 60)) as user:
+        await user.sees("✓ done", f"{summarize(Run(fox)).best_loss:.4f}", "█", "▁")
+        assert re.search(r"eval every +20", user.text)
+        await user.press("enter")
+        await user.sees("Sample at step 80")
+
+
+@in_event_loop
+async def test_marked_runs_are_overlaid_and_a_pinned_one_is_remembered(copy_of):
+    copy_of("fox", "first"), copy_of("fox", "second"), copy_of("fox", "third")
+    async with opened() as user:
+        await user.sees("third")
+        await user.press("space", "down", "down")
+        await user.sees("Validation loss", "● first", "○ third")
+        assert [curve.label for curve in user.find("Chart").curves] == ["first", "third"]
+        await user.press("p")
+    async with opened() as user:
+        await user.sees("pinned: third")
+        assert user.text.index("third") < user.text.index("first")
+
+
+@in_event_loop
+async def test_deleting_asks_first_and_enter_alone_deletes_nothing(fox):
+    async with opened() as user:
+        await user.sees("✓ done")
+        await user.press("d")
+        await user.sees("Delete fox?")
+        await user.press("enter")
+        await user.no_longer_sees("Delete fox?")
+        assert fox.exists()
+        await user.press("d")
+        await user.sees("Delete fox?")
+        await user.press("y")
+        await user.sees("Train the demo model")
+        assert not fox.exists()
+
+
+@in_event_loop
+async def test_exports_a_run_but_never_over_a_file(fox):
+    async with opened() as user:
+        await user.sees("✓ done")
+        await user.press("e")
+        await user.sees("exports/fox-hf")
+        await user.fill(out="fox.txt")
+        await user.press("tab", "enter")
+        await user.sees("already exists")
+        await user.fill(out="exports/fox")
+        await user.press("enter")
+        await user.sees("Exported to exports/fox")
+    greedy = {"max_tokens": 8, "temperature": 0, "raw": True}
+    assert mlxgpt.load("exports/fox").generate("the quick", **greedy) == " brown f"
+
+
+@in_event_loop
+async def test_names_samples_and_notices_stay_text():
+    events = [started(description=MARKUP), progress(1), Sample(1, "", MARKUP), Notice(1, MARKUP)]
+    run_with(Path("runs/[red]a\x1b[2J"), *events)
+    async with opened(size=(200, 50)) as user:
+        await user.sees("[red]a\\x1b[2J", MARKUP_SHOWN)
+        await user.press("space", "p", "d")
+        await user.sees("Delete [red]a\\x1b[2J?")
+        await user.press("escape", "enter")
+        await user.until(lambda: "Sample at" in user.text and user.text.count(MARKUP_SHOWN) == 3)
+        assert "\x1b" not in user.text
+
+
+@in_event_loop
+async def test_a_damaged_run_is_listed_with_its_cause_beside_the_good_ones(fox, copy_of):
+    (copy_of("fox", "broken") / "run.json").write_text("{")
+    async with opened(size=(200, 50)) as user:
+        await user.sees("✓ done", "? unreadable")
+        await user.press("down", "c", "r", "enter")
+        await user.sees("not valid JSON", "No steps")
