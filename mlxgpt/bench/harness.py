@@ -25,7 +25,7 @@ class Measurement:
             return None
         ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
         better, worse = (ours, theirs) if self.unit.endswith("/s") else (theirs, ours)
-        return better / worse if worse else None
+        return float(better / worse) if worse else None
 
     def report(self) -> dict[str, Any]:
         return {
@@ -42,6 +42,7 @@ class Measurement:
 def _spread(values: Sequence[float]) -> dict[str, float] | None:
     if not values:
         return None
+    values = [float(value) for value in values]  # NumPy's numbers are not JSON.
     middle = statistics.median(values)
     return {"median": middle, "min": min(values), "max": max(values), "repeats": len(values)}
 

@@ -1,21 +1,22 @@
 """Runs the benchmark areas, each a module here with `measure(quick)`, into one report."""
 
-import gc
-import importlib
+import json
 import os
 import platform
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-import mlx.core as mx
-
 from mlxgpt import __version__, machine
-from mlxgpt.errors import InputError
+from mlxgpt.errors import InputError, MlxgptError
 
-AREAS = ("kernels", "train", "finetune", "generate", "serve", "tui")
+AREAS = {
+    area: f"mlxgpt.bench.{area}"
+    for area in ("kernels", "train", "finetune", "generate", "serve", "tui")
+}
 REPORT_FORMAT = 1
 
 
@@ -26,18 +27,30 @@ def run_benchmarks(
     if unknown := [area for area in areas if area not in AREAS]:
         raise InputError(f"there is no {unknown[0]!r} benchmark; choose from {', '.join(AREAS)}")
     results, failures = [], {}
-    for area in areas or AREAS:
-        try:
-            with machine.keep_awake(), redirect_stdout(sys.stderr):  # Peers print as they work.
-                for row in importlib.import_module(f"mlxgpt.bench.{area}").measure(quick):
-                    results.append({"area": area, **row.report()})
+    with machine.keep_awake():
+        for area in areas or AREAS:
+            try:
+                for row in _measure_apart(AREAS[area], quick):
+                    results.append({"area": area, **row})
                     on_row(results[-1])
-        except Exception as error:
-            failures[area] = f"{type(error).__name__}: {error}"
-        gc.collect()
-        mx.clear_cache()
+            except MlxgptError as error:
+                failures[area] = str(error)
     header = {"format": REPORT_FORMAT, "machine": describe_machine(), "quick": quick}
     return {**header, "results": results, "failures": failures}
+
+
+def _measure_apart(module: str, quick: bool) -> Iterator[dict[str, Any]]:
+    """In its own process, so that neither a crash nor MLX's settings reach the next area."""
+    command = [sys.executable, "-P", "-m", "mlxgpt.bench.child", module, json.dumps(quick)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        for line in child.stdout:
+            row = json.loads(line)
+            if "failure" in row:
+                raise MlxgptError(row["failure"])
+            yield row
+    if child.returncode:
+        raise MlxgptError(f"its process ended with status {child.returncode}")
 
 
 def describe_machine() -> dict[str, Any]:

@@ -1,31 +1,32 @@
 import json
-import sys
-from types import SimpleNamespace
 
 import pytest
 
-from mlxgpt.bench.harness import Measurement, alternate
+from mlxgpt.bench.harness import alternate
+from mlxgpt.bench.suite import AREAS
+
+STAND_INS = {
+    "train": "yield Measurement('step', 'ms', [1, 2, 4], 'peer', [6]); raise KeyError('peer')",
+    "serve": "yield Measurement('memory', 'bytes', [2e9]); os.kill(os.getpid(), 9)",
+    "generate": "print('chatter'); yield Measurement('decode', 'tokens/s', [300], 'peer', [100])",
+}
 
 
 @pytest.fixture
-def areas(monkeypatch):
-    def broken(quick):
-        yield Measurement("step", "ms", [1.0, 2.0, 4.0], "peer", [6.0])
-        raise RuntimeError("no peer")
-
-    def sound(quick):
-        print("a peer's chatter")
-        yield Measurement("decode", "tokens/s", [300.0], "peer", [100.0])
-
-    monkeypatch.setitem(sys.modules, "mlxgpt.bench.train", SimpleNamespace(measure=broken))
-    monkeypatch.setitem(sys.modules, "mlxgpt.bench.generate", SimpleNamespace(measure=sound))
+def areas(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    for area, body in STAND_INS.items():
+        header = "import os\nfrom mlxgpt.bench.harness import Measurement\ndef measure(quick): "
+        (tmp_path / f"stand_in_{area}.py").write_text(header + body)
+        monkeypatch.setitem(AREAS, area, f"stand_in_{area}")
 
 
-def test_a_failing_area_loses_no_figures(cli, areas):
-    result = cli("bench", "train", "generate", "--json")
+def test_an_area_that_fails_or_dies_loses_no_figures(cli, areas):
+    result = cli("bench", *STAND_INS, "--json")
     report = json.loads(result.stdout)
-    assert result.status == 1 and report["failures"] == {"train": "RuntimeError: no peer"}
-    assert [row["ratio"] for row in report["results"]] == [3.0, 3.0]
+    failures = {"train": "KeyError: 'peer'", "serve": "its process ended with status -9"}
+    assert result.status == 1 and report["failures"] == failures
+    assert [row["ratio"] for row in report["results"]] == [3.0, None, 3.0]
     assert report["results"][0]["ours"] == {"median": 2.0, "min": 1.0, "max": 4.0, "repeats": 3}
     assert "mlx" in report["machine"]["versions"]
 
