@@ -16,7 +16,7 @@ class SamplingFlags(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: int = Field(256, ge=0)
+    max_tokens: int = Field(512, ge=0)
     """The most tokens to generate. It may exceed the model's context."""
     temperature: float = Field(0.8, ge=0)
     """Higher is more varied; 0 always takes the likeliest token."""

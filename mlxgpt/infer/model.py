@@ -19,6 +19,7 @@ from mlxgpt.machine import limit_memory
 from mlxgpt.model.lora import Adapters
 from mlxgpt.sampling import Sampling
 from mlxgpt.store.bundle import Bundle
+from mlxgpt.tokenizer.base import Tokenizer
 
 if TYPE_CHECKING:
     from mlxgpt.data.discovery import Paths
@@ -42,9 +43,17 @@ class Model(Inspector):
 
     def __init__(self, bundle: Bundle, draft: Bundle | None = None) -> None:
         super().__init__(bundle, Engine(bundle, draft))
-        self.name, self.is_chat, self.tokenizer = bundle.name, bundle.is_chat, bundle.tokenizer
-        self.architecture = bundle.network.architecture
+        self.name, self.architecture = bundle.name, bundle.network.architecture
         self.adapters = Adapters(bundle.network)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """An adapter that was tuned on conversations may bring a chat template."""
+        return self.bundle.tokenizer
+
+    @property
+    def is_chat(self) -> bool:
+        return self.bundle.is_chat
 
     def generate(self, prompt: Prompt = "", **options: Any) -> str:
         """The text that follows the prompt. The options are those of `request`."""

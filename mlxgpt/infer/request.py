@@ -77,7 +77,7 @@ class Generation:
     def accept(
         self, token: int, logprob: float | None, alternatives: tuple[tuple[int, float], ...]
     ) -> None:
-        self._draws.popleft()
+        draw = self._draws.popleft()
         self.window.append(token)
         if token in self._tokenizer.stop_ids:
             self.finish("stop")
@@ -86,7 +86,7 @@ class Generation:
             self.drafter.follow(token)
         self._ids.append(token)
         self._pieces.append(self._stops.push(self._decoder.push(token)))
-        self.request.on_event(Token(token, self._pieces[-1], logprob, alternatives))
+        self.request.on_event(Token(token, self._pieces[-1], draw, logprob, alternatives))
         if self._stops.stopped or not self.remaining:
             self.finish("length")
 

@@ -198,3 +198,12 @@ def test_a_model_of_one_text_starts_from_a_new_line_and_says_no_special_token():
     assert done.text.startswith("abc")
     assert done.finish_reason == "length"
     assert not set(done.token_ids) & set(model.tokenizer.special_ids.values())
+
+
+def test_each_token_lies_where_its_draw_falls(any_backend):
+    model, prompt = tiny_model(), random_ids(5)
+    *tokens, done = model.events(prompt, temperature=1, seed=2, max_tokens=25)
+    chances = np.exp(uncached_logprobs(model.bundle.network, prompt + done.token_ids)[4:])
+    for token, row in zip(tokens, chances, strict=False):
+        below = row[: token.id].sum()
+        assert below - TOLERANCE <= token.draw <= below + row[token.id] + TOLERANCE
