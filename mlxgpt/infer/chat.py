@@ -31,6 +31,8 @@ class Chat:
     def stream(self, text: str, **options: Any) -> Iterator[str]:
         """The answer, piece by piece. If it is cut short, the part so far is remembered."""
         options = self._options | options
+        if isinstance(seed := self._options.get("seed"), int):
+            self._options["seed"] = seed + 1  # The same draws each turn would echo old answers.
         asked = [*self.messages, {"role": "user", "content": text}]
         if options["raw"]:
             asked = asked[-1:]

@@ -16,7 +16,7 @@ class Token:
 
     id: int
     text: str  # What can be shown now. Half a character, or a possible stop string, waits.
-    draw: float  # The random number in [0, 1) that chose it, unless sampling was greedy.
+    draw: float = 0.0  # The random number in [0, 1) that chose it, unless sampling was greedy.
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()  # Ids and log-probabilities, likeliest first.
 

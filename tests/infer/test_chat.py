@@ -51,3 +51,13 @@ def test_an_interrupted_answer_is_remembered_and_can_be_taken_back():
     assert chat.messages == []
     with pytest.raises(InputError, match="Nothing has been asked"):
         chat.undo()
+
+
+def test_a_seeded_chat_repeats_as_a_whole_but_not_from_turn_to_turn():
+    def ask_twice():
+        chat = tiny_model(is_chat=True).chat(seed=1, max_tokens=12, **LETTERS)
+        return chat.send("hello"), chat.send(chat.undo())
+
+    first, retried = ask_twice()
+    assert first != retried
+    assert (first, retried) == ask_twice()
