@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 from rich.table import Table
 
-from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.cli.output import print_json, print_table, stderr, stdout
 from mlxgpt.errors import MlxgptError
 from mlxgpt.terminal import format_bytes, format_count, one_line
 
@@ -33,7 +33,7 @@ def bench(
         print_json(report)
     else:
         stdout.print(", ".join(_machine_facts(report["machine"])), soft_wrap=True)
-        stdout.print(_table(report["results"]))
+        print_table(_table(report["results"]))
     if report["failures"]:
         causes = (f"the {area} benchmark failed: {why}" for area, why in report["failures"].items())
         raise MlxgptError("; ".join(causes))
@@ -41,9 +41,7 @@ def bench(
 
 def _announce(row: dict[str, Any]) -> None:
     """Rows appear as they come, so that a long benchmark cut short still leaves figures."""
-    area, name, ours, peer, theirs, ratio = _cells(row)
-    beside = f"; {peer} {theirs}; {ratio}" if peer else ""
-    stderr.print(f"{area}: {name}: {ours}{beside}".replace("\n", " "), soft_wrap=True, style="dim")
+    stderr.print(" | ".join(filter(None, _cells(row))), soft_wrap=True, style="dim")
 
 
 def _machine_facts(machine: dict[str, Any]) -> list[str]:
@@ -56,8 +54,9 @@ def _machine_facts(machine: dict[str, Any]) -> list[str]:
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
-    table = Table(box=None, pad_edge=False, caption="Medians, ± half the range over repeats.")
-    for heading in ("Area", "Work", "mlxgpt", "Peer", "Its figure", "Ratio"):
+    caption = "Medians, ± half the range over repeats. A ratio above 1 favours mlxgpt."
+    table = Table(box=None, pad_edge=False, caption=caption, caption_justify="left")
+    for heading in ("Area", "Work", "mlxgpt", "Peer", "Ratio"):
         table.add_column(heading, overflow="fold")
     for row in rows:
         table.add_row(*_cells(row))
@@ -67,10 +66,9 @@ def _table(rows: list[dict[str, Any]]) -> Table:
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     return (
         row["area"],
-        one_line(row["name"]) + (f"\n({one_line(row['note'])})" if row["note"] else ""),
+        one_line(row["name"]) + (f" ({one_line(row['note'])})" if row["note"] else ""),
         _figure(row["ours"], row["unit"]),
-        row["peer"] or "",
-        _figure(row["theirs"], row["unit"]),
+        f"{row['peer']}: {_figure(row['theirs'], row['unit'])}" if row["peer"] else "",
         f"{row['ratio']:.2f}x" if row["ratio"] else "",
     )
 

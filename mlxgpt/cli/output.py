@@ -5,7 +5,7 @@ import math
 import sys
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 
 class _Console(Console):
@@ -20,6 +20,12 @@ class _Console(Console):
 # through terminal.printable first.
 stdout = _Console(markup=False, highlight=False, emoji=False)
 stderr = _Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def print_table(table: RenderableType) -> None:
+    """Wraps to fit a terminal. In a pipe or a file, each row stays on one line."""
+    unwrapped = _Console(markup=False, highlight=False, emoji=False, width=10_000)
+    (stdout if stdout.is_terminal else unwrapped).print(table)
 
 
 def print_json(value: object) -> None:

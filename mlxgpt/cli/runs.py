@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.table import Table
 
-from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.cli.output import print_json, print_table, stderr
 from mlxgpt.errors import InputError
 from mlxgpt.runs.folder import RUNS_ROOT
 from mlxgpt.runs.status import RunSummary, list_runs
@@ -32,7 +32,7 @@ def runs(
     if json:
         print_json([{"run": summary.path, **asdict(summary)} for summary in summaries])
     elif summaries:
-        stdout.print(_table(summaries), width=None if stdout.is_terminal else 1000, crop=False)
+        print_table(_table(summaries))
         for summary in summaries:
             if summary.cause:
                 stderr.print(one_line(f"{summary.path}: {summary.cause}"), soft_wrap=True)

@@ -148,6 +148,11 @@ def test_unsupported_machines_get_one_sentence(cli, monkeypatch, machine, kernel
     assert cli("--version").status == 0
 
 
+def test_a_piped_table_does_not_wrap(cli, workdir):
+    run_with(workdir / "runs" / ("long" * 30), started(), finished(9))
+    assert cli("runs").stdout.splitlines()[1].split()[:2] == ["runs/" + "long" * 30, "train"]
+
+
 def test_runs_are_listed_with_their_names_as_text(cli, workdir):
     assert cli("runs", "--json").json == []
     run_with(workdir / "runs" / "[bold]\x1b", started(), progress(1), progress(9), finished(9))
