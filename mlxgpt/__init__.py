@@ -1,6 +1,7 @@
 """Train, fine-tune, inspect and talk to language models on a Mac."""
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,9 @@ _MODULES = {
 }
 
 if sys.platform == "linux":
+    # On CUDA, MLX otherwise raises once it has seen some hundreds of distinct graphs.
+    os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
+
     from mlxgpt.blas import use_openblas
 
     use_openblas()

@@ -110,7 +110,14 @@ class MLP(nn.Module):
         self.down = nn.Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
 
     def __call__(self, x: mx.array) -> mx.array:
-        return self.down(activate(self.up(x), self.activation, self.gated))
+        # A gate's intermediates are most of a block's memory, and cost little to make again.
+        finish = (
+            recomputed(self.down, self._finish) if self.training and self.gated else self._finish
+        )
+        return finish(self.up(x))
+
+    def _finish(self, up: mx.array) -> mx.array:
+        return self.down(activate(up, self.activation, self.gated))
 
 
 class Block(nn.Module):
@@ -166,8 +173,12 @@ class GPT(Network):
             positions = _default_positions(ids.shape[1], documents, cache)
         mode = self.training_mode if self.training else TrainingMode()
         shared = _Pass(positions, documents, cache, trace, mode)
+        with metal.forward_only(cache is not None):
+            return self._run(self._embed(ids, positions), shared)
 
-        stream: tuple[mx.array, ...] = (drop(self._embed(ids, positions), mode.dropout),)
+    def _run(self, embedded: mx.array, shared: _Pass) -> mx.array:
+        mode, trace = shared.mode, shared.trace
+        stream: tuple[mx.array, ...] = (drop(embedded, mode.dropout),)
         if trace:
             trace.hidden.append(stream[0])
         for block in self.blocks:

@@ -1,6 +1,7 @@
 """What training and generation need of a network, be it ours or another library's."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -69,10 +70,13 @@ class Network(nn.Module):
 
 def recomputed(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """One use of `forward`, run again in the backward pass in place of keeping its activations."""
-    key = mx.random.randint(0, 2**31 - 1, (2,)).astype(mx.uint32)
+    key, has_run = mx.array(mx.random.state[0]), False
 
     def repeatable(*arrays: mx.array) -> Any:
-        with drawing_from(key):  # The second run must draw the first one's dropout masks.
+        nonlocal has_run
+        # The second run must draw the first one's dropout masks.
+        with drawing_from(key) if has_run else nullcontext():
+            has_run = True
             return forward(*arrays)
 
     checkpointed: Callable[..., Any] = nn.utils.checkpoint(module, repeatable)

@@ -20,7 +20,7 @@ from mlxgpt.training.job import Callback, Job, Result
 from mlxgpt.training.loop import Loop
 from mlxgpt.training.memory import MemoryPlan, plan_memory
 from mlxgpt.training.signals import StopSignals
-from mlxgpt.training.team import Team
+from mlxgpt.training.team import LostRank, Team
 
 
 def conduct(
@@ -119,7 +119,9 @@ class _Reporter(logging.Handler):
         except Interrupted:
             raise
         except Exception as error:
-            explained = machine.explain_device_error(error) or _explain_lost_rank(error)
+            explained = (
+                error if isinstance(error, LostRank) else machine.explain_device_error(error)
+            )
             if explained:
                 command = f"mlxgpt resume {shlex.quote(str(self._run.path))}"
                 explained = MlxgptError(f"{explained} To continue from the last save: {command}")
@@ -130,10 +132,3 @@ class _Reporter(logging.Handler):
             raise
         finally:
             logger.removeHandler(self)
-
-
-def _explain_lost_rank(error: Exception) -> MlxgptError | None:
-    lost = isinstance(error, RuntimeError) and str(error).startswith(
-        ("[ring]", "[jaccl]", "[nccl]")
-    )
-    return MlxgptError(f"Another machine stopped answering: {error}") if lost else None

@@ -1,6 +1,8 @@
 """The processes that train one run together. Started without `mlx.launch`, the team is one."""
 
 import io
+import os
+import threading
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +12,20 @@ import numpy as np
 
 from mlxgpt.data.batch import Batch
 from mlxgpt.errors import MlxgptError
+from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run
+
+SECONDS_OF_SILENCE = 600
+
+
+class LostRank(MlxgptError):
+    pass
+
+
+def _give_up() -> None:
+    """A machine that loses power closes no socket, and nothing can interrupt MLX's wait."""
+    notice("Another machine has been silent for ten minutes. `mlxgpt resume` continues the run.")
+    os._exit(1)
 
 
 class Team:
@@ -22,14 +37,22 @@ class Team:
     def share(self, batch: Batch) -> Batch:
         return batch.rows(slice(self.rank, None, self.size))
 
-    def sum(self, arrays: Sequence[mx.array]) -> list[mx.array]:
+    def sum(self, arrays: Sequence[mx.array], *, patient: bool = False) -> list[mx.array]:
+        """Waits for each sum in turn: after one fails, MLX's ring would hang on the next."""
         if self.size == 1:
             return list(arrays)
-        totals: list[mx.array] = []
-        for array in arrays:
-            # Every rank must send in the same order, whatever order its own graph would choose.
-            array = mx.depends(array, totals[-1]) if totals else array
-            totals.append(mx.distributed.all_sum(array, group=self._group))
+        mx.eval(arrays)
+        totals = [mx.distributed.all_sum(array, group=self._group) for array in arrays]
+        watchdog = threading.Timer(SECONDS_OF_SILENCE, _give_up)
+        if not patient:
+            watchdog.start()
+        try:
+            for total in totals:
+                mx.eval(total)
+        except RuntimeError as error:
+            raise LostRank(f"Another machine stopped answering ({error}).") from None
+        finally:
+            watchdog.cancel()
         return totals
 
     def add_up(self, *numbers: float) -> list[float]:
@@ -43,8 +66,11 @@ class Team:
     def bytes_from_leader(self, content: bytes) -> bytes:
         if self.size == 1:
             return content
-        (size,) = self.from_leader([mx.array([len(content)])])
-        padded = np.frombuffer(content.ljust(int(size.item()) + 1, b"\0"), np.uint8)
+        # The leader may be downloading or tokenizing, for as long as that takes.
+        (size,) = self.sum([mx.array([len(content) * self.leads])], patient=True)
+        padded = np.frombuffer(
+            (content if self.leads else b"").ljust(int(size.item()) + 1, b"\0"), np.uint8
+        )
         return bytes(np.array(self.from_leader([mx.array(padded)])[0])[:-1])
 
     def send_description(self, run: Run | None) -> None:

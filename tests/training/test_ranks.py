@@ -58,7 +58,7 @@ def test_a_dead_rank_stops_the_rest_and_other_numbers_of_ranks_resume(text_file,
     with ranks(2, tmp_path, "train", text_file, *flags(steps=10**5, out=out, **OPTIONS)) as team:
         wait_for(lambda: list_checkpoints(Run(out)), team[0])
         team[1].kill()
-        message = team[0].communicate(timeout=120)[1]
+        message = team[0].communicate(timeout=30)[1]
     assert team[0].returncode == 1 and "mlxgpt resume" in message and "Traceback" not in message
     step = list_checkpoints(Run(out))[-1].step
     with ranks(3, tmp_path, "resume", out, f"--steps={step + 2}", "--json") as team:

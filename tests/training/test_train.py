@@ -183,7 +183,7 @@ def test_a_faulty_settings_file_is_refused(line, message, cli, text_file, workdi
     [
         ({"width": 30, "heads": 4}, "does not split"),
         ({"heads": 4, "kv_heads": 3}, "cannot share"),
-        ({"layers": 1000, "width": 65536}, "needs about"),
+        ({"layers": 1000, "width": 65536, "heads": 64}, "needs about"),
     ],
 )
 def test_an_impossible_model_is_refused_before_any_file_is_written(
