@@ -1,6 +1,7 @@
 """One POST from start to end: admitted, read within limits, answered, and dropped if abandoned."""
 
 import asyncio
+import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +29,9 @@ class Exchange:
                     content = await _read_body(Request(scope, receive))
                     await _unless_gone(self.answer(content, scope, receive, send), receive)
         except Exception as error:
-            await ApiError.of(error).response()(scope, receive, send)
+            response = ApiError.of(error).response()
+            traceback.clear_frames(error.__traceback__)  # They hold the request, in a cycle.
+            await response(scope, receive, send)
 
 
 async def _read_body(request: Request) -> bytes:

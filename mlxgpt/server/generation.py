@@ -1,6 +1,7 @@
 """Carries a request's answers from the model's thread to the event loop."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from mlxgpt.infer.request import Request
 from mlxgpt.infer.results import Completion, Event, Token
 from mlxgpt.infer.worker import Worker
 from mlxgpt.server.errors import ApiError
+
+_SECONDS_BETWEEN_WRITES = 1 / 60  # Tokens that come faster than a screen shows them share a write.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Generations:
         self._requests: list[Request] = []
         self._events: deque[tuple[int, Event]] = deque()
         self._arrived = asyncio.Event()
+        self._next_wake = 0.0
         self.completions: dict[int, Completion] = {}
 
     def __enter__(self) -> Self:
@@ -68,5 +72,7 @@ class Generations:
     def _deliver(self, index: int, event: Event) -> None:
         """On the model's thread, which loses time whenever it wakes the loop."""
         self._events.append((index, event))
-        if self._streaming or not isinstance(event, Token):
+        now = time.monotonic()
+        if not isinstance(event, Token) or (self._streaming and now >= self._next_wake):
+            self._next_wake = now + _SECONDS_BETWEEN_WRITES
             self._loop.call_soon_threadsafe(self._arrived.set)

@@ -13,11 +13,12 @@ from pydantic import (
 
 from mlxgpt import limits
 from mlxgpt.server.errors import ApiError
-from mlxgpt.validation import as_key, explain_invalid
+from mlxgpt.validation import Location, as_key, explain_invalid
 
 Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]
-Ids = Many[StrictInt]
+Many = Annotated[list[Item], Field(fail_fast=True, max_length=limits.MAX_REQUEST_ITEMS)]
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Biases = Annotated[dict[int, float], Field(fail_fast=True, max_length=limits.MAX_REQUEST_ITEMS)]
 Texts = str | Many[str] | Ids | Many[Ids]
 TokenCount = Annotated[int, Field(ge=0, le=limits.MAX_ANSWER_TOKENS)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
@@ -44,7 +45,12 @@ class Body(Part):
         except ValidationError as error:
             where = error.errors()[0]["loc"]
             param = str(where[0]) if where else None
-            raise ApiError(400, explain_invalid(error, as_key), param=param) from None
+            raise ApiError(400, explain_invalid(error, _field_name), param=param) from None
+
+
+def _field_name(location: Location) -> str:
+    """Pydantic adds the first kind that it tried, for a field that may be text or a list."""
+    return as_key([part for part in location if part != "str"])
 
 
 class StreamOptions(Part):
@@ -61,7 +67,7 @@ class SamplingFields(Part):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] | None = None
+    logit_bias: Biases | None = None
     stop: str | Many[str] | None = None
     seed: int | None = None
 

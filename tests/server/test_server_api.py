@@ -96,9 +96,12 @@ def test_several_prompts_as_text_or_ids_each_with_n_answers(reciter):
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (2, 18)
 
 
-def test_a_seed_repeats_and_its_n_answers_differ(client):
+def test_a_seed_repeats_and_its_n_answers_differ(reciter):
     def answers(seed):
-        reply = client.completions.create(model="tiny", prompt="a", n=3, seed=seed, max_tokens=6)
+        even_odds = {str(token): 100 for token in char_tokenizer().encode("wxyz")}
+        reply = reciter.completions.create(
+            model="tiny", prompt="a", n=3, seed=seed, logit_bias=even_odds
+        )
         return [choice.text for choice in reply.choices]
 
     assert answers(1) == answers(1) != answers(2)

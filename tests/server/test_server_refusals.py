@@ -33,6 +33,7 @@ def error_of(response, status):
         (CHAT, {"messages": [{"role": "wizard", "content": "a"}]}, "role"),
         (CHAT, {"messages": [{"role": "user"}]}, "content"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+        (CHAT, {"messages": QUESTION * (limits.MAX_REQUEST_ITEMS + 1)}, "at most"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"top_p": 2}, "top_p"),
         (CHAT, {"n": 0}, "n"),

@@ -1,8 +1,10 @@
 """Tokenizer folders in the styles of the hub's families, with chat templates to match."""
 
 import json
+from itertools import groupby
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 
 from mlxgpt.tokenizer.byte_level import WORD_PATTERN, spell
@@ -137,8 +139,8 @@ def write_family(folder, family, **config):
 
 
 def reference_tokenizer(folder, kind="AutoTokenizer"):
-    import transformers
-
+    # transformers cannot be installed beside tokenizers 1.x, under which the other tests also run.
+    transformers = pytest.importorskip("transformers", exc_type=ImportError)
     return getattr(transformers, kind).from_pretrained(folder)
 
 
@@ -150,8 +152,6 @@ def conversation(*contents, system=None):
 
 def scored_runs(tokenizer, messages, **options):
     """The text of each stretch of scored tokens."""
-    from itertools import groupby
-
     ids, scored = tokenizer.encode_example(messages, **options)
     runs = groupby(zip(ids, scored, strict=True), key=lambda pair: pair[1])
     return [tokenizer.decode(i for i, _ in run) for is_scored, run in runs if is_scored]
