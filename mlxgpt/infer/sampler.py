@@ -55,7 +55,7 @@ def _likeliest(logits: mx.array) -> mx.array:
 
 
 def _checked(tokens: mx.array, peaks: mx.array) -> mx.array:
-    return mx.where(mx.abs(peaks) < mx.inf, tokens.astype(mx.int32), -1)
+    return mx.where(mx.abs(peaks.astype(mx.float32)) < 3e38, tokens.astype(mx.int32), -1)
 
 
 def _drawn(

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxgpt.machine import backend
 from mlxgpt.metal import attention
+from mlxgpt.metal.mlx_attention import SHORT_QUERIES
 
 Layers = list[tuple[mx.array, mx.array]]  # Keys and values, each (rows, kv_heads, capacity, dim).
 
@@ -138,17 +139,15 @@ class RaggedStep:
         return attended.reshape(q.shape)
 
     def _mask(self, queries: mx.array, capacity: int, window: int | None, fold: int) -> mx.array:
-        """Additive, since CUDA would convert a boolean mask in every layer."""
         behind = mx.tile(self._places, (1, 1, fold, 1)) - mx.arange(capacity)
         seen = (behind >= 0) & (behind < (window or capacity))
+        if backend() == "cuda":  # It would convert booleans again in every layer.
+            return mx.where(seen, 0, mx.array(mx.finfo(queries.dtype).min, queries.dtype))
         rows, heads, width, _ = queries.shape
-        if rows > 1 and width <= _METAL_SHORT_QUERIES:
+        if rows > 1 and width <= SHORT_QUERIES:
             # Metal would copy a mask that is broadcast over heads but not rows in every layer.
             seen = mx.repeat(seen, heads, axis=1)
-        return mx.where(seen, mx.array(0, queries.dtype), mx.array(-mx.inf, queries.dtype))
-
-
-_METAL_SHORT_QUERIES = 8
+        return seen
 
 
 def _folds(width: int, group: int) -> bool:
@@ -157,5 +156,5 @@ def _folds(width: int, group: int) -> bool:
     CUDA takes a mask only with several queries. Metal takes few queries only in small groups.
     """
     if backend() == "metal":
-        return width <= _METAL_SHORT_QUERIES and width * group > 32
+        return width <= SHORT_QUERIES and width * group > 32
     return width == 1

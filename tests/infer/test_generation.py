@@ -18,6 +18,7 @@ from support.infer import (
 from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.infer.model import Model
 from mlxgpt.model.network import TrainingMode
+from mlxgpt.store.precision import settle
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -207,3 +208,21 @@ def test_each_token_lies_where_its_draw_falls(any_backend):
     for token, row in zip(tokens, chances, strict=False):
         below = row[: token.id].sum()
         assert below - TOLERANCE <= token.draw <= below + row[token.id] + TOLERANCE
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+@pytest.mark.parametrize("bits", [None, 4])
+def test_half_precision_and_packed_weights_with_a_real_head_size(any_backend, dtype, bits):
+    """Seven heads to a key head and a width of 64, as in Qwen, take MLX's fused attention."""
+    network = tiny_network(width=64, mlp_width=64, heads=7, kv_heads=1, head_dim=64, layers=1)
+    network.blocks[0].attention.qkv.weight *= 0.3
+    settle(network, dtype, bits)
+    runner, ids = Model(bundle_of(network)).engine.runner(), random_ids(40)
+    cache, start, steps = runner.new_cache(), 10, []
+    runner.read(cache, ids[:start])
+    for width in (1, 4, 8, 16, 1):
+        steps.append(runner.logits(cache, mx.array([ids[start : start + width]]))[0])
+        start += width
+    assert {array.dtype for array in [*steps, *cache.arrays]} == {dtype}
+    expected = network.head(network(mx.array([ids])))[0, 10:]
+    assert mx.abs(mx.concatenate(steps) - expected).max() < 0.05 * mx.abs(expected).max()
