@@ -134,6 +134,9 @@ def _read_pair(row: Mapping[str, object], shape: Shape) -> list[Message]:
 def _read_side(role: str, value: object, column: str) -> list[Message]:
     if isinstance(value, list) and value and is_turn(value[0]):
         return read_turns(value, repr(column))
+    if isinstance(value, dict) and "answer_start" in value:  # SQuAD's list of accepted answers.
+        accepted = value.get("text") or [""]
+        value = accepted[0] if isinstance(accepted, list) else accepted
     return [turn(role, value, repr(column))]
 
 

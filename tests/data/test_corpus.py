@@ -1,16 +1,16 @@
+import json
 import os
 import time
 import tracemalloc
 
 import pytest
 from support.data import CONVERSATIONS, PAIRS, SAMPLES, write
-from tokenizers import Tokenizer, decoders, models, normalizers
-from tokenizers.processors import TemplateProcessing
 
 from mlxgpt.data import corpus, corpus_cache, pieces
 from mlxgpt.data.corpus import builtin_corpus, corpus_texts, load_corpus
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError
+from mlxgpt.tokenizer.byte_level import tokenizer_json
 from mlxgpt.tokenizer.loading import load_tokenizer
 from mlxgpt.tokenizer.training import train_tokenizer
 
@@ -38,17 +38,34 @@ def bpe():
 def llama(tmp_path_factory):
     """Like Llama 2's: a start marker, a space put before any text, and bytes for the unknown."""
     tokens = ["<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), *"▁the", "▁t", "he", "▁the"]
-    merges = [("▁", "t"), ("h", "e"), ("▁t", "he")]
-    vocabulary = {token: n for n, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    tokenizer.decoder = decoders.ByteFallback()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    definition = tokenizer_json([])
+    definition["model"] |= {
+        "vocab": {token: n for n, token in enumerate(tokens)},
+        "merges": [("▁", "t"), ("h", "e"), ("▁t", "he")],
+        "byte_fallback": True,
+    }
+    start = {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    definition |= {
+        "added_tokens": [definition["added_tokens"][n] | {"content": tokens[n]} for n in (0, 1)],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [
+                {"type": "Prepend", "prepend": "▁"},
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            ],
+        },
+        "pre_tokenizer": None,
+        "decoder": {"type": "ByteFallback"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, second],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+    }
     folder = tmp_path_factory.mktemp("llama")
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write(folder / "tokenizer.json", json.dumps(definition))
     write(folder / "tokenizer_config.json", '{"bos_token": "<s>", "eos_token": "</s>"}')
     return load_tokenizer(folder)
 

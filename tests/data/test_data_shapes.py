@@ -21,6 +21,7 @@ CALL = {"type": "function", "function": {"name": "weather", "arguments": {"days"
         ),
         ({"instruction": "Sum", "context": "1 2", "response": "3"}, chat("Sum\n\n1 2", "3")),
         ({"instruction": "Hi", "input": None, "output": "Ho"}, chat("Hi", "Ho")),
+        ({"question": "Hi", "answers": {"text": ["Ho"], "answer_start": [3]}}, chat("Hi", "Ho")),
         ({"input": "Hi", "output": "Ho"}, chat("Hi", "Ho")),
         (
             {"System Prompt": "Be brief.", "user": "Hi", "assistant": "Ho"},

@@ -21,6 +21,7 @@ HEADER = ("prompt", "completion")
 CSV = as_csv([HEADER, *PAIRS], lineterminator="\n")
 TSV = as_csv([HEADER, *PAIRS], delimiter="\t")
 ROWS = [{"messages": messages} for messages in CONVERSATIONS]
+COLUMNS = dict(zip(HEADER, zip(*PAIRS, strict=True), strict=True))
 JSONL = as_jsonl(ROWS)
 
 SPELLINGS = {
@@ -58,6 +59,8 @@ SPELLINGS = {
     "commented.json": f"// examples\n```json\n{json.dumps(ROWS)[:-1]},]\n```",
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "wrapped-conversations.json": json.dumps({"conversations": CONVERSATIONS}),
+    "pandas.json": json.dumps({name: dict(enumerate(cells)) for name, cells in COLUMNS.items()}),
+    "columns.json": json.dumps(COLUMNS),
     "bare-turns.jsonl": as_jsonl(CONVERSATIONS),
     "bare-turns.json": json.dumps(CONVERSATIONS),
     "capital-roles.jsonl": JSONL.replace('"user"', '" User"').replace('"messages"', '"Messages"'),

@@ -64,6 +64,10 @@ def _array_rows(scanner: "_Scanner", source: Source, start: str) -> Iterator[Row
 def _unwrap(place: str, value: object, options: DataSettings) -> Iterator[Row]:
     """The row itself or, for a wrapper such as {"data": [...]}, the rows in it."""
     row = _as_row(place, value)
+    if (columns := _as_columns(row)) and find_shape(tuple(row), options):
+        for number, cells in enumerate(zip(*columns, strict=True), 1):
+            yield f"{place}, row {number}", dict(zip(row, cells, strict=True))
+        return
     if find_shape(tuple(row), options) is None or _holds_many_conversations(row):
         lists = [
             (key, items)
@@ -77,6 +81,19 @@ def _unwrap(place: str, value: object, options: DataSettings) -> Iterator[Row]:
                 yield inner, _as_row(inner, item)
             return
     yield place, row
+
+
+def _as_columns(table: dict[str, Any]) -> list[list[Any]] | None:
+    """A table saved column by column: as lists, or keyed by row number, as pandas saves it."""
+    first = next(iter(table.values()), None)
+    if isinstance(first, dict) and first and all(map(str.isdecimal, first)):
+        if all(isinstance(each, dict) and each.keys() == first.keys() for each in table.values()):
+            return [[column[key] for key in first] for column in table.values()]
+    elif isinstance(first, list) and first:
+        columns = list(table.values())
+        if all(isinstance(each, list) and len(each) == len(first) for each in columns):
+            return None if any(isinstance(each[0], dict) for each in columns) else columns
+    return None
 
 
 def _holds_many_conversations(row: dict[str, Any]) -> bool:

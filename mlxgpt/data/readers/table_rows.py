@@ -1,7 +1,6 @@
 """Streams rows from CSV and TSV."""
 
 import csv
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import IO
@@ -84,7 +83,7 @@ def _records(
     reader = csv.reader(feed, delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         try:
-            cells = next(reader)
+            records = [next(reader)]
         except StopIteration:
             return
         except OverflowError:
@@ -96,9 +95,10 @@ def _records(
                     'write a quote inside quotes as ""'
                 ) from None
             # Many programs write TSV with no quoting at all, so the quote is part of the text.
-            cells = feed.keep_first_line().rstrip("\n").split("\t")
-        # Space around a one-line cell is a slip; in a longer one it may be indentation.
-        yield number, [cell if "\n" in cell else cell.strip() for cell in cells]
+            records = [line.rstrip("\n").split("\t") for line in feed.give_up_record()]
+        for line, cells in enumerate(records, number):
+            # Space around a one-line cell is a slip; in a longer one it may be indentation.
+            yield line, [cell if "\n" in cell else cell.strip() for cell in cells]
         number += feed.end_record()
 
 
@@ -107,7 +107,7 @@ class _LineFeed:
 
     def __init__(self, lines: Iterable[str]) -> None:
         self._lines = iter(lines)
-        self._returned: deque[str] = deque()
+        self._returned = ""
         self._record: list[str] = []
         self._length = 0
 
@@ -115,17 +115,18 @@ class _LineFeed:
         return self
 
     def __next__(self) -> str:
-        line = self._returned.popleft() if self._returned else next(self._lines)
+        line, self._returned = self._returned or next(self._lines), ""
         self._record.append(line)
         self._length += len(line)
         if self._length > MAX_DATA_ROW_CHARACTERS:
             raise OverflowError
         return line
 
-    def keep_first_line(self) -> str:
-        self._returned.extendleft(reversed(self._record[1:]))
-        del self._record[1:]
-        return self._record[0]
+    def give_up_record(self) -> list[str]:
+        """Its lines. Of several, the last is tried again: its quote may open a sound value."""
+        if len(self._record) > 1:
+            self._returned = self._record.pop()
+        return self._record
 
     def end_record(self) -> int:
         lines = len(self._record)
