@@ -19,7 +19,8 @@ TUI_SECONDS = 60
 
 def run(*command: str | Path, **environment: str) -> str:
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-    require(done.returncode == 0, f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    output = done.stdout + done.stderr
+    require(done.returncode == 0, f"{' '.join(map(str, command))} failed:\n{output}")
     return done.stdout
 
 
@@ -102,6 +103,12 @@ def check_tui(mlxgpt: Path) -> None:
     )
 
 
+def check_newest_tokenizers(folder: Path) -> None:
+    """A plain install gets tokenizers 1.x, whose API the test environment's 0.23 does not have."""
+    run(folder / "bin" / "pip", "install", "--no-compile", "pytest", "hypothesis", "openai")
+    run(folder / "bin" / "pytest", "-q", "source/tests/tokenizer", "source/tests/server")
+
+
 def main() -> None:
     wheel = build_wheel()
     check_contents(wheel)
@@ -116,6 +123,8 @@ def main() -> None:
             install(package, folder)
             check_use(folder, version=wheel.name.split("-")[1])
             print(f"ok: {installer}, {origin}: trains, generates and opens the app", flush=True)
+    check_newest_tokenizers(Path("pip-wheel").resolve())
+    print("ok: the tokenizer and server tests pass on a plain install")
 
 
 if __name__ == "__main__":
