@@ -1,12 +1,16 @@
 """Checks that an export, opened again, answers as its source did."""
 
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlxgpt.errors import MlxgptError
-from mlxgpt.notices import notice
+from mlxgpt.notices import logger, notice
 from mlxgpt.store.bundle import Bundle
 
 _TEXT = "The ferry left at 7:45, and we watched the lights of the town go by.\nWhat came next? Café"
@@ -35,8 +39,9 @@ class Comparison:
 
 def take_reading(bundle: Bundle) -> Reading:
     network, tokenizer = bundle.network, bundle.tokenizer
-    text_ids = tokenizer.start_ids + tokenizer.encode(_TEXT)
-    chat_ids = tokenizer.encode_chat(_QUESTION) if bundle.is_chat else []
+    with _without_notices():
+        text_ids = tokenizer.start_ids + tokenizer.encode(_TEXT)
+        chat_ids = tokenizer.encode_chat(_QUESTION) if bundle.is_chat else []
     ids = (chat_ids + text_ids)[-_MOST_TOKENS:][: network.architecture.context]
     logits = network.head(network(mx.array([ids])))[0].astype(mx.float32)
     if not mx.isfinite(logits).all():
@@ -46,6 +51,21 @@ def take_reading(bundle: Bundle) -> Reading:
     log_probabilities = nn.log_softmax(logits)
     mx.eval(log_probabilities)
     return Reading(text_ids, chat_ids, log_probabilities)
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    """A small vocabulary would complain of characters in a text that the user never wrote."""
+    thread = threading.get_ident()
+
+    def from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(from_elsewhere)
+    try:
+        yield
+    finally:
+        logger.removeFilter(from_elsewhere)
 
 
 def compare(source: Reading, reopened: Bundle, *, quantized: bool) -> Comparison:

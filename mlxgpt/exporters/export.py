@@ -84,6 +84,9 @@ def _destination(model: str, format: str, out: str | Path | None) -> Path:
         name = Path(os.path.abspath(model)).name.removesuffix(".zip")  # noqa: PTH100 - keeps links.
         out = name + (".gguf" if format == "gguf" else f"-{format}{_SUFFIXES.get(format, '')}")
     path = Path(os.path.abspath(os.path.expanduser(out)))  # noqa: PTH100, PTH111
+    for other, suffix in _SUFFIXES.items():
+        if path.suffix.lower() == suffix and format != other:
+            raise InputError(f"--format {format} does not write a {suffix} file; {other} does.")
     _require_free(path)
     return path
 

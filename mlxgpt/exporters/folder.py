@@ -22,7 +22,7 @@ from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.families import FAMILIES
 from mlxgpt.store.hf_config import ACTIVATIONS, Config
 from mlxgpt.store.hf_names import published_parts
-from mlxgpt.store.weight_files import INDEX, WHOLE
+from mlxgpt.store.weight_files import INDEX, WHOLE, shard_names
 
 Tensors = dict[str, mx.array]
 SHARD_BYTES = 4 * 10**9
@@ -151,9 +151,8 @@ def _write_weights(folder: Path, tensors: Tensors, config: Config, file_format: 
     total = sum(values.nbytes for values in tensors.values())
     shards = _divide(tensors)
     count = len(shards)
-    names = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
     places: dict[str, str] = {}
-    for name in names if count > 1 else [WHOLE]:
+    for name in shard_names(count) if count > 1 else [WHOLE]:
         shard = shards.pop(0)
         places |= dict.fromkeys(shard, name)
         with (folder / name).open(

@@ -21,6 +21,8 @@ def modelfile(bundle: Bundle, gguf_name: str) -> str:
     tokenizer = bundle.tokenizer
     template = _chat_template(tokenizer) if bundle.is_chat else "{{ .Prompt }}"
     lines = [f'FROM "./{gguf_name}"', f'TEMPLATE """{template}"""']
+    # Ollama's own penalty would fall on the end token, and on every common letter of a small model.
+    lines.append("PARAMETER repeat_penalty 1")
     for stop in sorted(tokenizer.stop_ids):
         if re.fullmatch(r'[^\s"]+', text := tokenizer.decode([stop])):
             lines.append(f'PARAMETER stop "{text}"')

@@ -7,6 +7,7 @@ from mlxgpt import machine
 from mlxgpt.errors import InputError
 from mlxgpt.model.network import Network
 from mlxgpt.model.quantize import dequantize, quantize, stored_bits
+from mlxgpt.terminal import format_bytes
 
 Precision = mx.Dtype | str | None  # None is what suits the device.
 
@@ -47,9 +48,16 @@ def _is_better_unpacked(network: Network) -> bool:
 
 def _read_in(network: Network) -> None:
     """A piece at a time, so that the stored copy and the converted one never both exist whole."""
+    tensors = list(dict(tree_flatten(network.parameters())).values())
+    needed, limit = sum(tensor.nbytes for tensor in tensors), machine.memory_limit()
+    if needed > limit:
+        raise InputError(
+            f"The weights take {format_bytes(needed)}, and this machine has room for "
+            f"{format_bytes(limit)}. Use --bits 4, or a smaller model."
+        )
     pending: list[mx.array] = []
     size = 0
-    for tensor in dict(tree_flatten(network.parameters())).values():
+    for tensor in tensors:
         pending.append(tensor)
         size += tensor.nbytes
         if size > _BYTES_AT_ONCE:

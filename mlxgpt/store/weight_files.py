@@ -17,12 +17,24 @@ def weight_files(folder: Path, name: str) -> list[Path]:
     """`name` is what messages call the model."""
     if (whole := folder / WHOLE).is_file():
         return [whole]
+    if numbered := _numbered_shards(folder):
+        return numbered
     if (folder / INDEX).is_file():
         return _shards(folder / INDEX)
     raise InputError(
         f"{name} has no model.safetensors. Pickled weights (.bin, .pt) can run code when read, so "
         "they are never opened, and GGUF is for export only. Use a safetensors copy of the model."
     )
+
+
+def shard_names(count: int) -> list[str]:
+    return [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
+
+
+def _numbered_shards(folder: Path) -> list[Path]:
+    """A whole set needs no index, and some MLX conversions carry their original's by mistake."""
+    found = sorted(folder.glob("model-*-of-*.safetensors"))
+    return found if [path.name for path in found] == shard_names(len(found)) else []
 
 
 def _shards(index: Path) -> list[Path]:

@@ -194,6 +194,11 @@ def test_nothing_is_overwritten(format, out, workdir, cli):
     assert {path: path.stat().st_mtime_ns for path in workdir.rglob("*")} == before
 
 
+def test_a_file_name_of_another_format_is_taken_for_a_slip(workdir, cli):
+    result = cli("export", scratch_run("run").path, "--out", "model.gguf")
+    assert result.status == 2 and "gguf does" in result.stderr
+
+
 def test_an_export_that_reads_back_wrong_is_discarded(workdir, monkeypatch, cli):
     scratch_run("run")
     monkeypatch.setattr(
@@ -210,3 +215,14 @@ def test_the_command_reports_what_it_wrote(workdir, cli):
     assert report["comparison"]["same_top_tokens"] == report["comparison"]["tokens"] > 20
     latest = open_model("run", checkpoint="latest", dtype="float32")
     assert_close(our_logits(open_model(report["path"], dtype="float32")), our_logits(latest))
+
+
+def test_a_teachable_run_becomes_a_zip_with_no_word_about_the_checks_text(workdir, notices):
+    (workdir / "text.txt").write_text("the cat sat on the mat. " * 200)
+    size = {"layers": 1, "width": 32, "context": 16, "batch_size": 2, "steps": 2}
+    mlxgpt.train("text.txt", out="run", architecture="teachable-v2", tokenizer="char", **size)
+    notices.clear()
+    exported = mlxgpt.export("run", format="teachable")
+    assert exported.path.name == "run-teachable.zip" and not notices
+    ids = open_model("run").tokenizer.encode("the mat sat")
+    assert_close(*(our_logits(open_model(model), ids) for model in ("run", exported.path)))

@@ -9,8 +9,10 @@ from support.exports import llama_greedy, llama_ids, llama_logits
 from support.store import (
     CONFIGS,
     CORPUS,
+    assert_close,
     edit_json,
     greedy_ids,
+    mlx_lm_logits,
     our_logits,
     save_model,
     scratch_run,
@@ -18,6 +20,7 @@ from support.store import (
 )
 
 import mlxgpt
+from mlxgpt.presets import PRESETS
 from mlxgpt.store.open import open_model
 
 PROMPT = "a cab and a bad dad, by the sea"
@@ -129,3 +132,14 @@ def test_a_templates_text_cannot_become_a_modelfile_command(workdir):
     edit_json(workdir / "base/tokenizer_config.json", chat_template=hostile)
     recipe = mlxgpt.export("base", format="gguf").modelfile.read_text()
     assert recipe.count('"""') == 2 and "\nFROM" not in recipe
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_presets_architecture_goes_to_every_tool(preset, workdir):
+    (workdir / "text.txt").write_text(CORPUS * 20)
+    size = {"layers": 1, "width": 128, "context": 64, "batch_size": 2, "steps": 3}
+    mlxgpt.train("text.txt", out="run", preset=preset, **size)
+    source = open_model("run", dtype="float32")
+    assert_same_logits(mlxgpt.export("run", format="gguf").path, source)
+    for format in ("hf", "mlx"):
+        assert_close(mlx_lm_logits(mlxgpt.export("run", format=format).path), our_logits(source))

@@ -19,6 +19,7 @@ from support.store import (
 
 from mlxgpt import machine
 from mlxgpt.bench.models import SHAPES, write_random_model
+from mlxgpt.errors import InputError
 from mlxgpt.model.quantize import stored_bits
 from mlxgpt.store.open import describe_model, open_model
 
@@ -37,6 +38,26 @@ def test_shards_are_read(tmp_path):
     expected = torch_logits(save_model("qwen2", tmp_path, max_shard_size="60KB"))
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
     assert_close(our_logits(open_model(tmp_path, dtype="float32")), expected)
+
+
+def test_a_whole_set_of_shards_outranks_a_stale_index_and_a_missing_one_is_named(tmp_path):
+    expected = torch_logits(save_model("qwen2", tmp_path, max_shard_size="200KB"))
+    index = tmp_path / "model.safetensors.index.json"
+    sound = index.read_text()
+    index.write_text(sound.replace("-of-0", "-of-9"))
+    assert_close(our_logits(open_model(tmp_path, dtype="float32")), expected)
+    index.write_text(sound)
+    min(tmp_path.glob("*.safetensors")).unlink()
+    with pytest.raises(InputError, match="model-00001-of"):
+        open_model(tmp_path)
+
+
+def test_a_model_too_large_for_the_machine_is_refused_but_may_fit_packed(tmp_path, monkeypatch):
+    save_model("llama", tmp_path)
+    monkeypatch.setattr(machine, "memory_limit", lambda: 10**5)
+    with pytest.raises(InputError, match="--bits 4"):
+        open_model(tmp_path)
+    assert stored_bits(open_model(tmp_path, bits=4).network) == 4
 
 
 @pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])

@@ -24,17 +24,17 @@ def llama_ids(model, text):
     return json.loads(llama("tokenize", model, "--ids", "--no-escape", "-p", text))
 
 
-_ON_THE_CPU = ("--no-escape", "--no-warmup", "-t", 1, "-ngl", 0, "-dev", "none", "-c", 128)
-
-
 def llama_greedy(model, text, count):
-    options = ("-n", count, "--temp", 0, "-no-cnv", "--no-display-prompt", "--special")
-    return llama("completion", model, "-p", text, *options, *_ON_THE_CPU).removesuffix("\n\n")
+    """llama-completion prints from a thread, and sometimes exits before that has finished."""
+    output = llama("simple", model, "-n", count, "-ngl", 0, text)
+    assert output.startswith(text)
+    return output.removeprefix(text).removesuffix("\n")
 
 
 def llama_logits(model, text):
     """Those after the last token."""
     folder = model.parent / "logits"
     options = ("--save-logits", "--logits-output-dir", folder)
-    llama("debug", model, "-p", text, *options, *_ON_THE_CPU)
+    on_the_cpu = ("--no-warmup", "-t", 1, "-ngl", 0, "-dev", "none", "-c", 128)
+    llama("debug", model, "-p", text, *options, *on_the_cpu)
     return np.fromfile(folder / f"llamacpp-{model.stem}.bin", np.float32)
