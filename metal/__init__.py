@@ -4,6 +4,7 @@ from mlxgpt.metal.attend import attention, attention_weights
 from mlxgpt.metal.dispatch import KernelChoice, kernels_used, use_kernels
 from mlxgpt.metal.drop import dropout
 from mlxgpt.metal.norm import add_rms_norm, rms_norm
+from mlxgpt.metal.operation import forward_only
 from mlxgpt.metal.qkv import split_qkv
 from mlxgpt.metal.rotate import rope
 from mlxgpt.metal.rotation import Positions, Rotation
@@ -17,6 +18,7 @@ __all__ = [
     "attention",
     "attention_weights",
     "dropout",
+    "forward_only",
     "kernels_used",
     "masked_softmax",
     "rms_norm",

@@ -41,7 +41,7 @@ def kernels_used() -> dict[str, str]:
     return {name: "+".join(sorted(ways, reverse=True)) for name, ways in sorted(_ran.items())}
 
 
-def run(operation: Operation, x: mx.array, *others: mx.array | None) -> Arrays:
+def run(operation: Operation, x: mx.array, *others: mx.array | int | None) -> Arrays:
     platform = backend()
     # Nothing in MLX guards an empty grid or a null buffer.
     if platform != "cpu" and x.size and _takes_custom(operation, work_of(x), platform):

@@ -39,7 +39,8 @@ def plain_dropout(x: mx.array, seed: mx.array, threshold: int) -> mx.array:
     rows = mx.arange(x.size // max(width, 1), dtype=mx.uint32).reshape(*x.shape[:-1], 1)
     row_keys = _scrambled(_scrambled(seed[0] + rows) ^ seed[1])
     bits = _scrambled(row_keys + mx.arange(width, dtype=mx.uint32) * _word(0x9E3779B9))
-    return mx.where(bits >= _word(threshold << 8), x * (_STEPS / (_STEPS - threshold)), 0)
+    kept = bits >= _word(threshold << 8)
+    return x * kept * (_STEPS / (_STEPS - threshold))  # On a CPU, `where` is far slower.
 
 
 def _scrambled(bits: mx.array) -> mx.array:
@@ -69,7 +70,7 @@ class Dropout(Operation):
         x, seed = inputs
         vector = vector_size(self.dtype, self.width)
         constants = {"N": vector, "WIDTH": self.width, "THRESHOLD": self.threshold}
-        arrays, outputs = {"x": x.reshape(-1, self.width), "seed": seed}, {"y": (x.shape, x.dtype)}
+        arrays, outputs = {"x": x, "seed": seed}, {"y": (x.shape, x.dtype)}
         return (*launch("dropout", self.dtype, constants, arrays, outputs, x.size // vector),)
 
     def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:

@@ -1,6 +1,7 @@
 """Builds and launches a kernel from `kernels/`, on Metal or, from the same text, on CUDA."""
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -18,7 +19,7 @@ Constants = Mapping[str, bool | int | float]
 Output = tuple[tuple[int, ...], mx.Dtype]
 
 _PLATFORM_HEADERS = {"metal": "metal.h", "cuda": "cuda.cuh"}
-_SHARED_HEADERS = ("common.h", "rotation.h", "mask.h", "dropout.h", "tile.h")
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
 class Team(NamedTuple):
@@ -103,17 +104,25 @@ def _build(
 ) -> Callable[..., list[mx.array]]:
     lines = [f"#define HAS_{key.upper()}" for key in inputs]
     lines += [_declaration(key, value) for key, value in (*constants, ("GROUP", GROUP))]
-    source = "\n".join([*lines, sources()[f"{name}.metal"]])
+    # A file holds a function's body, so what it includes goes before the function.
+    text = sources()[f"{name}.metal"]
+    headers = [_PLATFORM_HEADERS[platform], "common.h", *_INCLUDE.findall(text)]
+    source = _compact("\n".join([*lines, _INCLUDE.sub("", text)]))
     make = mx.fast.metal_kernel if platform == "metal" else mx.fast.cuda_kernel
     kernel: Callable[..., list[mx.array]] = make(  # type: ignore[assignment]
         name=f"mlxgpt_{name}_{zlib.crc32(source.encode()):08x}",
         input_names=list(inputs),
         output_names=list(outputs),
         source=source,
-        header="\n".join(sources()[h] for h in (_PLATFORM_HEADERS[platform], *_SHARED_HEADERS)),
+        header=_compact("".join(sources()[header] for header in headers)),
         ensure_row_contiguous=not any_layout,
     )
     return kernel
+
+
+def _compact(text: str) -> str:
+    """MLX hashes the whole text at every dispatch."""
+    return re.sub(r"//.*|^ +", "", text, flags=re.MULTILINE)
 
 
 def _declaration(name: str, value: bool | int | float) -> str:

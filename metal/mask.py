@@ -43,15 +43,22 @@ class Mask:
         own = documents[:, mx.maximum(places, 0)]
         return seen & (own[:, None, :, None] == documents[:, None, None, :])
 
+    def bias(
+        self, queries: int, keys: int, documents: mx.array | None, dtype: mx.Dtype
+    ) -> mx.array:
+        """To add to scores."""
+        seen = self.seen(queries, keys, documents)
+        return mx.where(seen, mx.array(0, dtype), mx.array(-mx.inf, dtype))
+
     def constants(self) -> Constants:
         return {"PACKED": self.packed, "WINDOW": self.window or _NO_WINDOW}
 
     def sample(self, batch: int, keys: int) -> mx.array | None:
-        """About five documents a row, of uneven lengths."""
+        """About three documents a row, of uneven lengths."""
         if not self.packed:
             return None
         share = (mx.arange(keys) + 3 * mx.arange(batch)[:, None]) / keys
-        return (5 * share**1.5).astype(mx.int32)
+        return (3 * share**1.5).astype(mx.int32)
 
 
 def or_unread(documents: mx.array | None) -> mx.array:

@@ -1,5 +1,7 @@
 """Attention on MLX's own ops, and what is known of when they are fused."""
 
+import math
+
 import mlx.core as mx
 
 from mlxgpt.machine import backend
@@ -28,10 +30,11 @@ def mix(weights: mx.array, v: mx.array) -> mx.array:
 def plain_attention(
     q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, documents: mx.array | None
 ) -> mx.array:
-    scores = mx.where(
-        mask.seen(q.shape[2], k.shape[2], documents), scores_of(q * scale, k), -mx.inf
-    )
-    return mix(mx.softmax(scores, axis=-1, precise=True), v)
+    scores = scores_of(q * scale, k) + mask.bias(q.shape[2], k.shape[2], documents, q.dtype)
+    if backend() != "cpu" or q.dtype != mx.float32:
+        return mix(mx.softmax(scores, axis=-1, precise=True), v)
+    powers = _cpu_exp(scores - mx.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    return mix(powers, v) / powers.sum(axis=-1, keepdims=True)
 
 
 def mlx_attention(
@@ -39,12 +42,25 @@ def mlx_attention(
 ) -> mx.array:
     if k.shape[2] <= SHORT_QUERIES and backend() == "metal":  # It may be a step of training.
         return plain_attention(q, k, v, scale, mask, documents)
+    if q.shape[2] > SHORT_QUERIES and backend() == "cpu":
+        return plain_attention(q, k, v, scale, mask, documents)
+    hidden: mx.array | str | None
     if mask.only_causal:
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal")
-    seen = mask.seen(q.shape[2], k.shape[2], documents)
-    if backend() == "cuda":  # It would convert booleans only after repeating them for each head.
-        seen = mx.where(seen, mx.array(0, q.dtype), mx.array(-mx.inf, q.dtype))
-    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=seen)
+        hidden = "causal" if q.shape[2] > 1 else None
+    else:  # Additive, since CUDA would convert booleans only after repeating them for each head.
+        hidden = mask.bias(q.shape[2], k.shape[2], documents, q.dtype)
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=hidden)
+
+
+@mx.custom_function
+def _cpu_exp(x: mx.array) -> mx.array:
+    """On Linux the C library's `pow` takes a third of the time of MLX's own `exp`."""
+    return mx.power(math.e, x)
+
+
+@_cpu_exp.vjp
+def _cpu_exp_gradient(_: mx.array, cotangent: mx.array, result: mx.array) -> mx.array:
+    return cotangent * result
 
 
 def _grouped(x: mx.array, shared: mx.array) -> mx.array:

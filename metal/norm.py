@@ -82,7 +82,7 @@ class RmsNorm(Operation):
     def forward(self, *inputs: Any) -> Arrays:
         x, residual, gain = inputs
         like_x = (x.shape, x.dtype)
-        arrays = {"x": x.reshape(-1, self.width), "residual": residual, "gain": gain}
+        arrays = {"x": x, "residual": residual, "gain": gain}
         outputs = {"y": like_x, "total": like_x if self.adds else None}
         threads = x.size // self.width * self._team.lanes
         return (*launch("rms_norm", self.dtype, self._constants, arrays, outputs, threads),)
@@ -92,7 +92,7 @@ class RmsNorm(Operation):
         rows, lanes = x.size // self.width, self._team.lanes
         threads = ceil_div(ceil_div(rows, rows_per_team(rows, lanes)) * lanes, GROUP) * GROUP
         arrays = {
-            "x": (outputs[1] if self.adds else x).reshape(rows, self.width),
+            "x": outputs[1] if self.adds else x,
             "gain": gain,
             "dy": cotangents[0],
             "dtotal": cotangents[1] if self.adds else None,

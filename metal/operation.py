@@ -1,7 +1,9 @@
 """What every fused operation provides, so that one piece of code runs, checks and times them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +14,18 @@ Arrays = tuple[mx.array, ...]
 Inputs = Sequence[mx.array | None]
 
 KERNEL_DTYPES = (mx.float32, mx.float16, mx.bfloat16)
+
+_forward_only = ContextVar("forward_only", default=False)
+
+
+@contextmanager
+def forward_only(promised: bool = True) -> Iterator[None]:
+    """Promises that no gradient will be taken, which spares each kernel a node in the graph."""
+    token = _forward_only.set(promised)
+    try:
+        yield
+    finally:
+        _forward_only.reset(token)
 
 
 @dataclass(frozen=True)
@@ -36,7 +50,8 @@ class Operation(ABC):
         return self.reference(*inputs)
 
     def custom(self, *inputs: Any) -> Arrays:
-        return _differentiable(self)(*inputs)[: self.result_count]
+        function = self.forward if _forward_only.get() else _differentiable(self)
+        return function(*inputs)[: self.result_count]
 
     @abstractmethod
     def forward(self, *inputs: Any) -> Arrays:
@@ -68,14 +83,15 @@ def _differentiable(operation: Operation) -> Callable[..., Arrays]:
     def _(inputs: Inputs, cotangents: Arrays, outputs: Arrays) -> Inputs:
         gradients = list(operation.backward(inputs, cotangents, outputs))
         # MLX wants a gradient for each array, integers too.
-        return gradients + [mx.zeros_like(x) for x in inputs[len(gradients) :] if x is not None]
+        integers = [x for x in inputs[len(gradients) :] if isinstance(x, mx.array)]
+        return gradients + [mx.zeros_like(x) for x in integers]
 
     return lambda *inputs: function(inputs)
 
 
 def noise(seed: int, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """Leaves the global random state alone, which a run in progress depends on."""
-    return mx.random.uniform(-2, 2, tuple(shape), key=mx.random.key(seed)).astype(dtype)
+    """The same numbers in every dtype. A run in progress keeps its random state."""
+    return (mx.random.randint(-64, 65, tuple(shape), key=mx.random.key(seed)) / 32).astype(dtype)
 
 
 def require(condition: bool, operation: str, needs: str, **arrays: mx.array | None) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import mlx.core as mx
 
 from mlxgpt.metal.dispatch import run
-from mlxgpt.metal.launch import SIMD_WIDTH, Constants, Team, ceil_div, launch, vector_size
+from mlxgpt.metal.launch import SIMD_WIDTH, Constants, Output, Team, ceil_div, launch, vector_size
 from mlxgpt.metal.norm import builtin_norm, plain_norm, rows_per_team
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
-from mlxgpt.metal.rotation import Positions, Rotation, position_table, sample_positions
+from mlxgpt.metal.rotation import Positions, Rotation, as_table, checked_places, sample_positions
 
 
 def split_qkv(
@@ -40,18 +40,18 @@ def split_qkv(
         fits = norm_eps is not None and shapes == {(width,)}
         require(fits, "split_qkv", needs, q_gain=q_gain, k_gain=k_gain)
         gain_dtype = None if q_gain is None else q_gain.dtype
-    table = position_table(positions, *qkv.shape[:2]) if rotation else None
+    places = checked_places(positions, *qkv.shape[:2]) if rotation else None
     operation = SplitQkv(qkv.dtype, heads, kv_heads, width, rotation, norm_eps, gain_dtype)
     if rotation is None and norm_eps is None:  # Views, which cost nothing.
         q, k, v = operation.builtin(qkv, None, None, None)
     else:
-        q, k, v = run(operation, qkv, q_gain, k_gain, table)
+        q, k, v = run(operation, qkv, q_gain, k_gain, places)
     return q, k, v
 
 
 @dataclass(frozen=True)
 class SplitQkv(Operation):
-    """Takes qkv, q's gain, k's gain and a table of positions.
+    """Takes qkv, q's gain, k's gain and their `Places`.
 
     The kernel's results lie token by token in memory, and are transposed only as views. Fused
     attention takes that layout and answers in it, so that its output needs no copy either.
@@ -80,35 +80,33 @@ class SplitQkv(Operation):
 
     def forward(self, *inputs: Any) -> Arrays:
         qkv = inputs[0]
-        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        outputs = {key: ((*qkv.shape[:2], n, self.width), qkv.dtype) for key, n in counts.items()}
-        threads = qkv.size // self.width * self._team.lanes
-        parts = launch(
-            "split_qkv", self.dtype, self._constants, self._named(inputs), outputs, threads
-        )
-        return tuple(part.swapaxes(1, 2) for part in parts)
+        batch, tokens, _ = qkv.shape
+        outputs: dict[str, Output] = {}
+        for key, heads in zip("qkv", (self.heads, self.kv_heads, self.kv_heads), strict=True):
+            middle = (heads, 1) if tokens == 1 else (tokens, heads)  # One token needs no view.
+            outputs[key] = ((batch, *middle, self.width), self.dtype)
+        arrays, threads = self._named(inputs), qkv.size // self.width * self._team.lanes
+        parts = launch("split_qkv", self.dtype, self._constants, arrays, outputs, threads)
+        return tuple(part if tokens == 1 else part.swapaxes(1, 2) for part in parts)
 
     def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
-        qkv, q_gain, k_gain, _ = inputs
+        qkv, gains = inputs[0], inputs[1:3]
         all_heads, lanes = self.heads + 2 * self.kv_heads, self._team.lanes
         stretch = rows_per_team(qkv.size // self.width, lanes) if self.gain_dtype else 1
         stretches = ceil_div(qkv.shape[0] * qkv.shape[1], stretch)
-        arrays = self._named([None if x is None else mx.contiguous(x) for x in inputs])
+        arrays = {key: mx.contiguous(x) for key, x in self._named(inputs).items()}
         arrays.update(zip(("dq", "dk", "dv"), cotangents, strict=True))
-        partial_sums = ((stretches, all_heads, self.width), mx.float32) if self.gain_dtype else None
+        wanted: dict[str, Output] = {"dqkv": (qkv.shape, self.dtype)}
+        if self.gain_dtype:
+            wanted["dq_gain"] = ((stretches * self.heads, self.width), mx.float32)
+            wanted["dk_gain"] = ((stretches * self.kv_heads, self.width), mx.float32)
+        constants, threads = {**self._constants, "STRETCH": stretch}, stretches * all_heads * lanes
         dqkv, *sums = launch(
-            "split_qkv_backward",
-            self.dtype,
-            {**self._constants, "STRETCH": stretch},
-            arrays,
-            {"dqkv": (qkv.shape, qkv.dtype), "dgains": partial_sums},
-            stretches * all_heads * lanes,
-            any_layout=True,
+            "split_qkv_backward", self.dtype, constants, arrays, wanted, threads, any_layout=True
         )
         if not sums:
             return dqkv, None, None
-        for_q, for_k, _ = self._split_heads(sums[0].sum(axis=0), axis=0)
-        return dqkv, for_q.sum(axis=0).astype(q_gain.dtype), for_k.sum(axis=0).astype(k_gain.dtype)
+        return dqkv, *(x.sum(axis=0).astype(g.dtype) for x, g in zip(sums, gains, strict=True))
 
     def sample(self, batch: int, length: int) -> Inputs:
         qkv = noise(0, (batch, length, (self.heads + 2 * self.kv_heads) * self.width), self.dtype)
@@ -120,23 +118,22 @@ class SplitQkv(Operation):
     def _composed(
         self, norm: Callable[..., mx.array], rotate: Callable[..., mx.array], inputs: Sequence[Any]
     ) -> Arrays:
-        qkv, q_gain, k_gain, table = inputs
-        q, k, v = self._split_heads(
-            mx.unflatten(qkv, 2, (qkv.shape[2] // self.width, self.width)), 2
-        )
+        qkv, q_gain, k_gain, places = inputs
+        by_head = mx.unflatten(qkv, 2, (qkv.shape[2] // self.width, self.width))
+        q, k, v = mx.split(by_head, [self.heads, self.heads + self.kv_heads], axis=2)
         if self.eps is not None:
             q, k = norm(q, q_gain, self.eps), norm(k, k_gain, self.eps)
         q, k, v = q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
         if self.rotation:
-            q, k = rotate(self.rotation, q, table), rotate(self.rotation, k, table)
+            q, k = rotate(self.rotation, q, places), rotate(self.rotation, k, places)
         return q, k, v
 
-    def _split_heads(self, x: mx.array, axis: int) -> list[mx.array]:
-        return mx.split(x, [self.heads, self.heads + self.kv_heads], axis)
-
-    def _named(self, inputs: Inputs) -> dict[str, mx.array | None]:
-        arrays = dict(zip(("qkv", "q_gain", "k_gain", "positions"), inputs, strict=True))
-        return {**arrays, "rates": self.rotation.rates if self.rotation else None}
+    def _named(self, inputs: Sequence[Any]) -> dict[str, mx.array]:
+        qkv, q_gain, k_gain, places = inputs
+        gains = {"q_gain": q_gain, "k_gain": k_gain} if self.gain_dtype else {}
+        if self.rotation is None:
+            return {"qkv": qkv, **gains}
+        return {"qkv": qkv, **gains, "positions": as_table(places), "rates": self.rotation.rates}
 
     @property
     def _team(self) -> Team:

@@ -9,7 +9,14 @@ import mlx.core as mx
 from mlxgpt.metal.dispatch import run
 from mlxgpt.metal.launch import launch, vector_size
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
-from mlxgpt.metal.rotation import Positions, Rotation, position_table, sample_positions
+from mlxgpt.metal.rotation import (
+    Places,
+    Positions,
+    Rotation,
+    as_table,
+    checked_places,
+    sample_positions,
+)
 
 _SAMPLE_HEADS = 6
 
@@ -18,13 +25,13 @@ def rope(x: mx.array, rotation: Rotation, positions: Positions = 0) -> mx.array:
     """Rotates x (B, H, T, D)."""
     fits = x.ndim == 4 and 0 < rotation.dims <= x.shape[3]
     require(fits, "rope", f"x (batch, heads, tokens, {rotation.dims} or more)", x=x)
-    table = position_table(positions, x.shape[0], x.shape[2])
-    return run(Rope(x.dtype, x.shape[3], rotation), x, table)[0]
+    places = checked_places(positions, x.shape[0], x.shape[2])
+    return run(Rope(x.dtype, x.shape[3], rotation), x, places)[0]
 
 
 @dataclass(frozen=True)
 class Rope(Operation):
-    """Takes x and a table of positions."""
+    """Takes x and its `Places`."""
 
     width: int
     rotation: Rotation
@@ -49,10 +56,14 @@ class Rope(Operation):
         x = noise(0, (batch, _SAMPLE_HEADS, length, self.width), self.dtype)
         return x, sample_positions(batch)
 
-    def _turn(self, x: mx.array, table: mx.array, direction: int) -> Arrays:
+    def _turn(self, x: mx.array, places: Places, direction: int) -> Arrays:
         vector = vector_size(self.dtype, self.width, self.rotation.dims // 2)
         sizes = {"N": vector, "WIDTH": self.width, "DIRECTION": direction}
         constants = {**self.rotation.constants(), **sizes}
-        arrays = {"x": x, "positions": mx.contiguous(table), "rates": self.rotation.rates}
+        arrays = {
+            "x": x,
+            "positions": mx.contiguous(as_table(places)),
+            "rates": self.rotation.rates,
+        }
         outputs, threads = {"y": (x.shape, x.dtype)}, x.size // vector
         return (*launch("rope", self.dtype, constants, arrays, outputs, threads, any_layout=True),)

@@ -1,15 +1,18 @@
 """Rotary positions: which columns turn, how fast, and to which position."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import mlx.core as mx
 
+from mlxgpt.machine import backend
 from mlxgpt.metal.launch import Constants
 from mlxgpt.metal.operation import require
 
 # An offset for all rows, a 0-d or (B,) array of offsets, or a (B, T) array of positions.
 Positions = int | mx.array
+# An offset, or an int32 table: (1 or B, 1) of offsets, or (1 or B, T) of each token's position.
+Places = int | mx.array
 
 
 @dataclass(frozen=True)
@@ -39,40 +42,72 @@ class Rotation:
         pairs = len(self.frequencies)
         return {"PAIRS": pairs, "ADJACENT": self.adjacent, "MAGNITUDE": float(self.magnitude)}
 
-    def plain(self, x: mx.array, table: mx.array) -> mx.array:
-        """Rotates x (B, H, T, D) to the positions of a `position_table`."""
-        places = table + mx.arange(x.shape[2]) if table.shape[1] == 1 else table
-        angles = places[:, None, :, None] * mx.array(self.frequencies, mx.float32)
-        cos, sin = mx.cos(angles) * self.magnitude, mx.sin(angles) * self.magnitude
-        axis, pairs = (-1, (-1, 2)) if self.adjacent else (-2, (2, -1))
-        halves = mx.split(mx.unflatten(x[..., : self.dims], -1, pairs), 2, axis)
-        first, second = (half.squeeze(axis) for half in halves)
-        turned = mx.stack([first * cos - second * sin, second * cos + first * sin], axis)
-        return mx.concatenate([turned.flatten(-2).astype(x.dtype), x[..., self.dims :]], axis=-1)
+    def plain(self, x: mx.array, places: Places) -> mx.array:
+        """Rotates x (B, H, T, D)."""
+        if isinstance(places, int) and backend() == "cpu":
+            cos, sin = _waves_from(self, places, x.shape[2])
+        else:
+            cos, sin = self._waves(as_table(places), x.shape[2])
+        turning, rest = (x, None) if self.dims == x.shape[3] else mx.split(x, [self.dims], axis=3)
+        turned = (turning * cos + self._partners(turning) * sin).astype(x.dtype)
+        return turned if rest is None else mx.concatenate([turned, rest], axis=3)
 
-    def builtin(self, x: mx.array, table: mx.array) -> mx.array:
-        if table.shape[1] > 1 or self.magnitude != 1:  # Neither has a fused form in MLX.
-            return self.plain(x, table)
+    def builtin(self, x: mx.array, places: Places) -> mx.array:
+        on_cpu = backend() == "cpu"
+        if on_cpu and isinstance(places, int) and x.shape[2] == 1 and x.dtype == mx.float32:
+            return x @ _matrix(self, places, x.shape[3])  # Decoding is bound by the count of ops.
+        per_token = not isinstance(places, int) and places.shape[1] > 1
+        if on_cpu or per_token or self.magnitude != 1:  # MLX has no fused form of these.
+            return self.plain(x, places)
+        if not isinstance(places, int):
+            places = places.reshape(-1 if places.size > 1 else ())
         return mx.fast.rope(
             x,
             self.dims,
             traditional=self.adjacent,
             base=None,
             scale=1.0,
-            offset=table.reshape(-1 if table.size > 1 else ()),
+            offset=places,
             freqs=self._periods,
         )
 
+    def _partners(self, x: mx.array) -> mx.array:
+        pairs = mx.unflatten(x, -1, (self.dims // 2, 2)) if self.adjacent else x
+        return mx.concatenate(mx.split(pairs, 2, axis=-1)[::-1], axis=-1).reshape(x.shape)
 
-def position_table(positions: Positions, batch: int, length: int) -> mx.array:
-    """Int32: (1 or B, 1) for offsets, or (1 or B, T) for each token's own position."""
+    def _waves(self, table: mx.array, length: int) -> tuple[mx.array, mx.array]:
+        each = table + mx.arange(length) if table.shape[1] == 1 else table
+        angles = each[:, None, :, None] * self.rates
+        return mx.cos(angles) * self.magnitude, mx.sin(angles) * self.magnitude
+
+
+def checked_places(positions: Positions, batch: int, length: int) -> Places:
     if not isinstance(positions, mx.array):
-        return mx.array([[positions]], mx.int32)
+        return int(positions)
     table = positions.reshape(-1, 1) if positions.ndim < 2 else positions
     fits = table.shape[0] in (1, batch) and (positions.ndim < 2 or table.shape[1:] == (length,))
     needs = f"integer positions of shape (), ({batch},) or ({batch}, {length})"
     require(fits and mx.issubdtype(table.dtype, mx.integer), "RoPE", needs, positions=positions)
     return table.astype(mx.int32)
+
+
+def as_table(places: Places) -> mx.array:
+    return mx.array([[places]], mx.int32) if isinstance(places, int) else places
+
+
+@lru_cache(maxsize=4)
+def _waves_from(rotation: Rotation, offset: int, length: int) -> tuple[mx.array, ...]:
+    """Shared by all layers. Evaluated, since a lazy array belongs to the thread that made it."""
+    waves = rotation._waves(as_table(offset), length)
+    mx.eval(waves)
+    return waves
+
+
+@lru_cache(maxsize=4)
+def _matrix(rotation: Rotation, position: int, width: int) -> mx.array:
+    matrix = rotation.plain(mx.eye(width)[:, None, None], position).reshape(width, width)
+    mx.eval(matrix)
+    return matrix
 
 
 def sample_positions(batch: int) -> mx.array:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxgpt.machine import explain_device_error
-from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise
+from mlxgpt.metal.operation import Arrays, Inputs, Operation, forward_only, noise
 
 # Of the largest entry. Float32 leaves room for a reference whose products are TF32.
 TOLERANCES = {mx.float32: 4e-3, mx.float16: 8e-3, mx.bfloat16: 3e-2}
@@ -21,7 +21,8 @@ class Verdict:
 def check(operation: Operation) -> Verdict:
     """Safe while `mx.compile` or `mx.grad` is tracing: it evaluates only arrays of its own."""
     try:
-        error = largest_error(operation, operation.sample(batch=2, length=37))
+        with forward_only(False):
+            error = largest_error(operation, operation.sample(batch=2, length=37))
     except (RuntimeError, ValueError) as cause:
         if explain_device_error(cause):
             raise  # Lack of memory or another app's fault says nothing about the kernel.
@@ -38,12 +39,12 @@ def largest_error(operation: Operation, inputs: Inputs) -> float:
     widened = [x.astype(mx.float32) if _is_float(x) and x is not None else x for x in inputs]
     ours = results_and_gradients(operation.custom, inputs)
     exact = results_and_gradients(operation.reference, widened)
-    errors = [
-        mx.abs(found - wanted).max() / mx.maximum(mx.abs(wanted).max(), 1e-2)
-        for found, wanted in zip(ours, exact, strict=True)
-    ]
-    stacked = mx.stack(errors)
-    return float(mx.where(mx.isnan(stacked), mx.inf, stacked).max())
+    return float(mx.stack([_error(*pair) for pair in zip(ours, exact, strict=True)]).max())
+
+
+def _error(found: mx.array, wanted: mx.array) -> mx.array:
+    gaps = mx.abs(found - wanted) / mx.maximum(mx.abs(wanted).max(), 1e-2)
+    return mx.where(mx.isnan(gaps), mx.inf, gaps).max()
 
 
 def results_and_gradients(
@@ -64,11 +65,7 @@ def results_and_gradients(
 
 
 def noise_like(results: Arrays) -> Arrays:
-    """The same numbers in every dtype."""
-    return tuple(
-        (mx.round(noise(100 + place, x.shape, mx.float32) * 32) / 32).astype(x.dtype)
-        for place, x in enumerate(results)
-    )
+    return tuple(noise(100 + place, x.shape, x.dtype) for place, x in enumerate(results))
 
 
 def _is_float(x: mx.array | None) -> bool:

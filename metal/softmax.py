@@ -28,6 +28,8 @@ def masked_softmax(
     require(
         scores.ndim == 4, "masked_softmax", "scores (batch, heads, queries, keys)", scores=scores
     )
+    if not scale > 0:
+        raise ValueError(f"masked_softmax needs a positive scale; got {scale}")
     keys, threshold = scores.shape[3], threshold_of(dropout)
     mask = Mask.checked("masked_softmax", scores.shape[0], keys, documents, window)
     operation = MaskedSoftmax.for_rows(scores.dtype, keys, scale, mask, threshold)

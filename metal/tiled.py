@@ -73,6 +73,7 @@ class TiledAttention(Operation):
     def sample(self, batch: int, length: int) -> Inputs:
         counts = enumerate((self.heads, self.kv_heads, self.kv_heads))
         qkv = [noise(seed, (batch, length, n, self.width), self.dtype) for seed, n in counts]
+        qkv[0] /= self.scale * self.width**0.5  # Large scores would magnify rounding.
         return *(x.swapaxes(1, 2) for x in qkv), self.mask.sample(batch, length)
 
     def _launch(

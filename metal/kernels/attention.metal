@@ -1,6 +1,9 @@
 // Attention with a running softmax: no score is stored, and no key outside a tile's documents and
 // window is read. q and out are (B, queries, HEADS, WIDTH); k and v (B, keys, KV_HEADS, WIDTH).
 
+#include "mask.h"
+#include "tile.h"
+
 const int queries = q_shape[1];
 const int keys = k_shape[1];
 const int past = keys - queries;

@@ -1,6 +1,9 @@
 // The keys' and values' gradients: a tile of keys walks the queries that see it. dk and dv are
 // (B, keys, HEADS, WIDTH), so that query heads that share a key work side by side.
 
+#include "mask.h"
+#include "tile.h"
+
 const int queries = q_shape[1];
 const int keys = k_shape[1];
 const int past = keys - queries;

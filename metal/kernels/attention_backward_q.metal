@@ -1,6 +1,9 @@
 // The queries' gradient, walking the keys as attention.metal does. Also writes `means`, each row's
 // weighted mean of its weights' gradients, for attention_backward_kv.metal.
 
+#include "mask.h"
+#include "tile.h"
+
 const int queries = q_shape[1];
 const int keys = k_shape[1];
 const int past = keys - queries;

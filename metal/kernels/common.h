@@ -45,14 +45,12 @@ METAL_FUNC float inner_product(Floats<N> a, Floats<N> b) {
   return sum;
 }
 
-// From a (B, H, T, D) array of any layout.
-template <int N, typename Pointer, typename Steps>
-METAL_FUNC Floats<N> load_head(Pointer from, Steps steps, int batch, int head, int place, int column) {
-  const int64_t start = batch * steps[0] + head * steps[1] + place * steps[2];
-  if (steps[3] == 1) return load_floats<N>(from + start + column);
-  Floats<N> values;
-  EACH(i, N) values.at[i] = static_cast<float>(from[start + (column + i) * steps[3]]);
-  return values;
+// All axes but the last.
+template <typename Sizes>
+METAL_FUNC int count_rows(Sizes sizes, int axes) {
+  int rows = 1;
+  for (int axis = 0; axis < axes - 1; ++axis) rows *= sizes[axis];
+  return rows;
 }
 
 // For teams within one SIMD group.

@@ -1,5 +1,7 @@
 // y = RoPE(x), for x (B, H, T, WIDTH) in any layout. With DIRECTION -1 it is its own backward.
 
+#include "rotation.h"
+
 const int index = int(thread_position_in_grid.x);
 const int column = index % (WIDTH / N) * N;
 const int row = index / (WIDTH / N);

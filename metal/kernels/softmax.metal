@@ -1,6 +1,9 @@
 // weights = dropout(softmax(mask(scores * SCALE))) for scores (B, H, queries, keys), a team to a
 // row. Masked vectors are never read. `stats` keeps each row's maximum and 1 / sum.
 
+#include "dropout.h"
+#include "mask.h"
+
 const int index = int(thread_position_in_grid.x);
 const int queries = scores_shape[2];
 const int keys = scores_shape[3];
@@ -14,14 +17,15 @@ const int first = first_key_seen<PACKED, WINDOW>(documents, keys, batch, last);
 float best = LOWEST_SCORE;
 float sum = 0.0f;
 for (int column = (first / N + index % LANES) * N; column <= last; column += LANES * N) {
-  const Floats<N> values = scaled(load_floats<N>(scores + start + column), SCALE);
+  const Floats<N> values = load_floats<N>(scores + start + column);
   const float earlier_best = best;
   EACH(i, N) if (column + i >= first && column + i <= last) best = metal::max(best, values.at[i]);
-  sum *= metal::fast::exp(earlier_best - best);
-  EACH(i, N) if (column + i >= first && column + i <= last) sum += metal::fast::exp(values.at[i] - best);
+  sum *= metal::fast::exp((earlier_best - best) * SCALE);
+  const Floats<N> powers = softmax_powers(values, first - column, last - column, best, SCALE);
+  EACH(i, N) sum += powers.at[i];
 }
 const float row_best = team_max<LANES>(best);
-sum = team_sum<LANES>(sum * metal::fast::exp(best - row_best));
+sum = team_sum<LANES>(sum * metal::fast::exp((best - row_best) * SCALE));
 const float inverse_sum = sum == 0.0f ? 0.0f : 1.0f / sum;
 
 if (exists) {
@@ -29,9 +33,9 @@ if (exists) {
   for (int column = index % LANES * N; column < keys; column += LANES * N) {
     Floats<N> result = filled<N>(0.0f);
     if (column + N > first && column <= last) {
-      result = scaled(load_floats<N>(scores + start + column), SCALE);
-      result = softmax_weights(result, first - column, last - column, row_best, inverse_sum);
-      result = after_dropout(result, row_key, column, THRESHOLD);
+      result = load_floats<N>(scores + start + column);
+      result = softmax_powers(result, first - column, last - column, row_best, SCALE);
+      result = after_dropout(scaled(result, inverse_sum), row_key, column, THRESHOLD);
     }
     store_floats(weights + start + column, result);
   }

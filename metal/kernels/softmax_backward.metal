@@ -1,5 +1,8 @@
 // The gradient of softmax.metal. The weights before dropout are made again from the scores.
 
+#include "dropout.h"
+#include "mask.h"
+
 const int index = int(thread_position_in_grid.x);
 const int queries = scores_shape[2];
 const int keys = scores_shape[3];
@@ -13,22 +16,22 @@ const float best = exists ? stats[2 * int64_t(row)] : 0.0f;
 const float inverse_sum = exists ? stats[2 * int64_t(row) + 1] : 0.0f;
 const uint row_key = THRESHOLD == 0 ? 0u : dropout_row_key(seed, row);
 
-#define WEIGHTS_AT(column)                                                                      \
-  softmax_weights(scaled(load_floats<N>(scores + start + column), SCALE), first - column, \
-                  last - column, best, inverse_sum)
+#define POWERS_AT(column) \
+  softmax_powers(load_floats<N>(scores + start + column), first - column, last - column, best, SCALE)
 #define GRADIENTS_AT(column) \
   after_dropout(load_floats<N>(dweights + start + column), row_key, column, THRESHOLD)
 
 float mean = 0.0f;
 for (int column = (first / N + index % LANES) * N; column <= last; column += LANES * N) {
-  mean += inner_product(WEIGHTS_AT(column), GRADIENTS_AT(column));
+  mean += inner_product(POWERS_AT(column), GRADIENTS_AT(column));
 }
-mean = team_sum<LANES>(mean);
+mean = team_sum<LANES>(mean) * inverse_sum;
 
 for (int column = index % LANES * N; exists && column < keys; column += LANES * N) {
   Floats<N> result = filled<N>(0.0f);
   if (column + N > first && column <= last) {
-    result = product(WEIGHTS_AT(column), plus_scaled(filled<N>(-mean * SCALE), GRADIENTS_AT(column), SCALE));
+    result = product(POWERS_AT(column), plus_scaled(filled<N>(-mean), GRADIENTS_AT(column), 1.0f));
+    result = scaled(result, inverse_sum * SCALE);
   }
   store_floats(dscores + start + column, result);
 }

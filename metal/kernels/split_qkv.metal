@@ -1,6 +1,8 @@
 // Splits qkv (B, T, ALL_HEADS * WIDTH) into q, k and v, each (B, T, heads, WIDTH), norming and then
 // rotating q and k on the way. A team takes one head of one token.
 
+#include "rotation.h"
+
 constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS;
 const int index = int(thread_position_in_grid.x);
 const int tokens = qkv_shape[0] * qkv_shape[1];

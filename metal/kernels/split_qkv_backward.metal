@@ -1,6 +1,8 @@
 // Gathers dq, dk and dv, each (B, heads, T, WIDTH) in any layout, into the gradient of qkv.
 // A team takes one head of STRETCH neighbouring tokens, and writes their sum of the gain's gradient
-// to its own row of `dgains`.
+// to its own row of `dq_gain` or `dk_gain`.
+
+#include "rotation.h"
 
 constexpr int ALL_HEADS = HEADS + 2 * KV_HEADS;
 const int index = int(thread_position_in_grid.x);
@@ -74,8 +76,12 @@ for (int token = first_token; token < first_token + STRETCH; ++token) {
 #ifdef HAS_Q_GAIN
 EACH(chunk, CHUNKS) {
   const int column = (chunk * LANES + index % LANES) * N;
-  if (first_token < tokens && column < WIDTH) {
-    store_floats(dgains + int64_t(index / LANES) * WIDTH + column, gain_sums[chunk]);
+  const int64_t stretch = first_token / STRETCH;
+  if (first_token >= tokens || column >= WIDTH || is_value) continue;
+  if (is_query) {
+    store_floats(dq_gain + (stretch * HEADS + head) * WIDTH + column, gain_sums[chunk]);
+  } else {
+    store_floats(dk_gain + (stretch * KV_HEADS + head - HEADS) * WIDTH + column, gain_sums[chunk]);
   }
 }
 #endif

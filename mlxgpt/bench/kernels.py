@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlxgpt import machine
 from mlxgpt.architecture import Rope as RopeSettings
 from mlxgpt.bench.harness import Measurement, alternate
-from mlxgpt.metal import Rotation
+from mlxgpt.metal import Rotation, forward_only
 from mlxgpt.metal.dispatch import Work
 from mlxgpt.metal.drop import Dropout, threshold_of
 from mlxgpt.metal.mask import Mask
@@ -20,7 +20,8 @@ from mlxgpt.metal.selfcheck import check, noise_like, results_and_gradients
 from mlxgpt.metal.softmax import MaskedSoftmax
 from mlxgpt.metal.tiled import TiledAttention
 
-# Calls in one evaluation, as over a model's layers, so that waiting for the GPU is not what is timed.
+# As in a model, many calls make a step and steps are queued, so that waiting is not what is timed.
+_STEPS = 4
 _CALLS: dict[Work, int] = {"large": 6, "small": 48}
 
 
@@ -72,17 +73,22 @@ def microseconds(case: Case, ways: Sequence[str], repeats: int) -> dict[str, lis
     def contender(function: Callable[..., Arrays]) -> Callable[[], None]:
         def all_calls(inputs: list[Inputs], cotangents: Arrays) -> list[Sequence[mx.array]]:
             if case.work == "small":
-                return [function(*arrays) for arrays in inputs]
+                with forward_only():
+                    return [function(*arrays) for arrays in inputs]
             return [results_and_gradients(function, arrays, cotangents) for arrays in inputs]
 
         compiled = machine.compiled(all_calls)
-        return lambda: mx.eval(compiled(inputs, cotangents))
+
+        def steps() -> None:
+            for _ in range(_STEPS - 1):
+                mx.async_eval(compiled(inputs, cotangents))
+            mx.eval(compiled(inputs, cotangents))
+
+        return steps
 
     contenders = {way: contender(getattr(case.operation, way)) for way in ways}
-    for call in contenders.values():  # CUDA builds its graphs over the first few runs.
-        call()
     seconds = alternate(contenders, repeats)
-    return {way: [1e6 * taken / calls for taken in seconds[way]] for way in ways}
+    return {way: [1e6 * taken / calls / _STEPS for taken in seconds[way]] for way in ways}
 
 
 def measure(quick: bool) -> Iterator[Measurement]:

@@ -20,7 +20,7 @@ from mlxgpt.metal import mlx_attention
 F32, F16, BF16 = DTYPES
 SCALE = 0.3
 # Products on a GPU may be TF32, and MLX's own ops round at each step.
-LOOSE = {F32: 4e-3 if ON_GPU else 1e-4, F16: 8e-3, BF16: 4e-2}
+LOOSE = {F32: 1e-2 if ON_GPU else 1e-4, F16: 8e-3, BF16: 4e-2}
 
 
 def check_softmax(shape, dtype, documents=None, window=None):

@@ -86,6 +86,17 @@ def test_first_use_while_compiling(gpu):
     assert verdict.failure is None and ran_custom("rms_norm")
 
 
+def test_first_use_where_no_gradient_is_wanted_still_checks_the_gradient(gpu, spoil):
+    with metal.forward_only():
+        norm()
+    assert ran_custom("rms_norm")
+    spoil("rms_norm_backward.metal", "= -overlap", "= overlap")
+    metal.use_kernels("auto")
+    with metal.forward_only():
+        norm()
+    assert not ran_custom("rms_norm")
+
+
 def test_running_out_of_memory_is_not_held_against_a_kernel(gpu, monkeypatch):
     def exhausted(*_):
         raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
@@ -157,6 +168,7 @@ WRONG_SHAPES = {
     "k (2, 3, 5, 8)": lambda: metal.attention(Q, Q[:, :3], Q[:, :3], scale=1.0),
     "documents (5,)": lambda: metal.attention(Q, Q, Q, scale=1.0, documents=mx.arange(5)),
     "window of 1 or more; got 0": lambda: metal.attention(Q, Q, Q, scale=1.0, window=0),
+    "positive scale; got -1": lambda: metal.masked_softmax(Q, scale=-1),
     "below 1; got 1": lambda: metal.attention(Q, Q, Q, scale=1.0, dropout=1),
 }
 

@@ -87,6 +87,20 @@ def test_rope_of_one_pair_and_of_views(either):
         check_rope(x, rotation_of(64), *POSITIONS["offset"])
 
 
+@pytest.mark.parametrize(("width", "rotation", "dtype"), [HEADS[0], *HEADS[4:8]])
+def test_one_token_as_in_decoding(either, width, rotation, dtype):
+    check_rope(random(BATCH, 3, 1, width, dtype=dtype), rotation, 30, [[30]] * BATCH)
+    check_split(width, rotation, dtype, shape=(BATCH, 1))
+
+
+def test_forward_only_gives_the_same_results(custom):
+    qkv, options = random(BATCH, TOKENS, 8 * 16, dtype=BF16), {"rotation": rotation_of(16)}
+    with metal.forward_only():
+        found = metal.split_qkv(qkv, 4, 2, **options)
+    for pair in zip(found, metal.split_qkv(qkv, 4, 2, **options), strict=True):
+        assert_close(*pair, 0)
+
+
 def test_far_positions_lose_nothing_to_the_fast_sine(custom):
     x, rotation = random(1, 1, 4, 2), metal.Rotation((1.0,))  # Whole angles are exact in float32.
     check_rope(x, rotation, 1_000_000, [1_000_000 + np.arange(4)])

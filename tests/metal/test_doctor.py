@@ -1,0 +1,80 @@
+"""`mlxgpt doctor` and the kernel benchmark, at sizes that the CPU checker can run."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from support.kernels import ON_GPU, ran_custom, random
+
+from mlxgpt import machine, metal
+from mlxgpt.bench import kernels, tuning
+
+NAMES = {"rms_norm", "add_rms_norm", "rope", "split_qkv", "dropout", "masked_softmax", "attention"}
+
+
+@pytest.fixture
+def shrunk(gpu, monkeypatch):
+    """Call it with the names of the kernels to keep."""
+    every_case = kernels.cases(1)
+    monkeypatch.setattr(kernels, "_CALLS", {"large": 1, "small": 1})
+    monkeypatch.setattr(kernels, "_STEPS", 1)
+    monkeypatch.setattr(tuning, "_REPEATS", 1)
+    if not ON_GPU:
+        monkeypatch.setattr(machine, "backend", lambda: "metal")
+        monkeypatch.setattr(machine, "compiled", lambda function: function)
+        monkeypatch.setattr(machine, "memory_limit", lambda: 2**33)
+
+    def keep(*names):
+        kept = [
+            replace(c, length=min(c.length, 16)) for c in every_case if c.operation.name in names
+        ]
+        for module in (kernels, tuning):
+            monkeypatch.setattr(module, "cases", lambda batch: kept)
+
+    return keep
+
+
+def test_every_kernel_is_checked_and_timed(shrunk, cli):
+    shrunk(*NAMES)
+    result = cli("doctor", "--json")
+    assert result.status == 0 and result.json["memory_limit_bytes"] > 0
+    assert {row["kernel"] for row in result.json["kernels"]} == NAMES
+    for row in result.json["kernels"]:
+        assert row["error"] < 0.03 and row["failure"] is None
+        assert row["custom_microseconds"] > 0 and row["builtin_microseconds"] > 0
+
+
+def test_auto_then_takes_the_faster_at_each_size(shrunk, cli, monkeypatch):
+    def timed(case, ways, repeats):
+        return {"builtin": [20.0], "custom": [10.0 if case.work == "large" else 30.0]}
+
+    shrunk("rms_norm")
+    monkeypatch.setattr(tuning, "microseconds", timed)
+    large, small = cli("doctor").stdout.split("rms_norm")[1:]
+    assert "10 µs" in large and "custom" in large and "30 µs" in small and "builtin" in small
+    for rows, wins in ((1, False), (100, True)):
+        metal.use_kernels("auto")
+        metal.rms_norm(random(rows, 384, dtype=mx.bfloat16), mx.ones(384, mx.bfloat16), 1e-6)
+        assert ran_custom("rms_norm") == wins
+
+
+def test_a_failing_kernel_is_shown_and_fails_the_command(shrunk, spoil, cli):
+    shrunk("rms_norm")
+    spoil("rms_norm.metal", "+ EPS", "+ 1.0f")
+    result = cli("doctor")
+    assert result.status == 1 and "failed" in result.stdout
+    assert "rms_norm disagrees" in " ".join(result.stderr.split())
+
+
+def test_on_a_cpu_there_is_nothing_to_time(cli):
+    with mx.stream(mx.cpu):
+        result = cli("doctor")
+        assert not list(kernels.measure(quick=True))
+    assert result.status == 0 and "(CPU)" in result.stdout and "no GPU" in result.stdout
+
+
+def test_the_benchmark_sets_each_case_beside_two_peers(shrunk):
+    shrunk("rms_norm")
+    rows = list(kernels.measure(quick=True))
+    assert [row.peer for row in rows] == ["MLX's fused ops", "composed ops"] * 2
+    assert all(row.ratio > 0 for row in rows)

@@ -1,0 +1,169 @@
+"""The CPU checker can fail: each bug planted in a real kernel is caught, and named."""
+
+import mlx.core as mx
+import pytest
+from support.kernels import ON_GPU, rotation_of
+from support.metal_cpu import KernelFault
+
+from mlxgpt.metal import launch, selfcheck
+from mlxgpt.metal.mask import Mask
+from mlxgpt.metal.norm import RmsNorm
+from mlxgpt.metal.qkv import SplitQkv
+from mlxgpt.metal.softmax import MaskedSoftmax
+from mlxgpt.metal.tiled import TiledAttention
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="A GPU runs the kernels itself")
+
+WIDE = RmsNorm(mx.bfloat16, 1032, 1e-5, mx.float32, adds=True)
+TINY = RmsNorm(mx.float32, 2, 1e-5, mx.float32, adds=False)
+SPLIT = SplitQkv(mx.float32, 2, 1, 16, rotation_of(8), 1e-5, mx.float32)
+SOFTMAX = MaskedSoftmax.for_rows(mx.float32, 3, 0.5, Mask(packed=True), 0)
+TILED = TiledAttention(mx.float32, 2, 1, 24, 0.5, Mask(packed=True))
+
+BARRIER = "  threadgroup_barrier(metal::mem_flags::mem_threadgroup);\n"
+SQUARES = "float squares = 0.0f;"
+
+
+def added(statement):
+    return "rms_norm.metal", SQUARES, f"{SQUARES} {statement}"
+
+
+# The operation; the file, its text and the replacement; what the checker must say.
+BUGS = {
+    "no barrier before reading": (
+        WIDE,
+        "common.h",
+        f"value;\n{BARRIER}",
+        "value;\n",
+        "before it is written",
+    ),
+    "no barrier before reuse": (
+        WIDE,
+        "common.h",
+        f"{BARRIER}  return",
+        "return",
+        "race on scratch",
+    ),
+    "barrier on other memory": (WIDE, "common.h", "mem_threadgroup", "mem_none", "race on scratch"),
+    "every lane writes": (
+        WIDE,
+        "common.h",
+        "if (index_in_group % 32 == 0) ",
+        "",
+        "race on scratch",
+    ),
+    "leaving before a barrier": (WIDE, *added("if (!stores) return;"), "divergent barrier"),
+    "leaving before a shuffle": (WIDE, *added("if (index % 2) return;"), "divergent SIMD"),
+    "spare teams store too": (WIDE, "rms_norm.metal", "stores && ", "", "race on y"),
+    "scratch too small": (WIDE, "rms_norm.metal", "GROUP / 32", "2", "writes scratch[2]"),
+    "scratch too large": (WIDE, "rms_norm.metal", "GROUP / 32", "8193", "threadgroup memory"),
+    "row not clamped": (WIDE, "rms_norm.metal", "rows - 1))", "rows))", "reads x["),
+    "last vector skipped": (
+        WIDE,
+        "rms_norm.metal",
+        "stores && column",
+        "stores && N + column",
+        "never written",
+    ),
+    "output read first": (WIDE, *added("squares = float(y[start]);"), "y[0] is read before"),
+    "local array overrun": (WIDE, *added("values[index].at[0] = 0.0f;"), "local array"),
+    "32-bit offset": (
+        WIDE,
+        *added("squares = float(x[index * 2000000000 / 2000000000]);"),
+        "overflow",
+    ),
+    "implicit bfloat": (
+        WIDE,
+        "metal.h",
+        "static_cast<T>(values.at[i])",
+        "values.at[i]",
+        "no viable overloaded",
+    ),
+    "double": (WIDE, *added("double wide = 0;"), "poisoned"),
+    "C's expf": (WIDE, *added("squares = expf(squares);"), "undeclared"),
+    "min of uint and int": (
+        WIDE,
+        *added("metal::min(thread_position_in_grid.x, rows);"),
+        "ambiguous",
+    ),
+    "array of variable length": (WIDE, *added("float more[rows];"), "variable length"),
+    "device pointer to a tiny input": (
+        TINY,
+        *added("const device T* row = x;"),
+        "cannot initialize",
+    ),
+    "pointer with no address space": (WIDE, *added("const T* row = x;"), "cannot initialize"),
+    "cast across address spaces": (
+        WIDE,
+        *added("auto row = (device float*)&scratch[0];"),
+        "old-style cast",
+    ),
+    "partner past the head": (
+        SPLIT,
+        "rotation.h",
+        "column + PAIRS",
+        "column + 4 * PAIRS",
+        "reads q_gain[",
+    ),
+    "heads share a partial sum": (
+        SPLIT,
+        "split_qkv_backward.metal",
+        "HEADS + head) * WIDTH + column, gain",
+        "HEADS) * WIDTH + column, gain",
+        "race on dq_gain",
+    ),
+    "stats of a missing row": (
+        SOFTMAX,
+        "softmax_backward.metal",
+        "best = exists",
+        "best = true",
+        "reads stats[",
+    ),
+    "documents before the row": (
+        SOFTMAX,
+        "mask.h",
+        "metal::max(0, place - (WINDOW - 1))",
+        "-9",
+        "reads documents[-",
+    ),
+    "tile past the end": (
+        TILED,
+        "tile.h",
+        "metal::min(tile.first + SIZE, tokens)",
+        "tile.first + SIZE",
+        "out of bounds",
+    ),
+    "spare lanes load": (TILED, "tile.h", "tile.column < WIDTH", "true", "out of bounds"),
+    "teams walk different keys": (
+        TILED,
+        "attention.metal",
+        "place = first_key",
+        "place = first[0]",
+        "divergent SIMD",
+    ),
+}
+
+
+def sample_of(operation):
+    return operation.sample(batch=1, length=3 if operation in (WIDE, TINY) else 9)
+
+
+@pytest.mark.parametrize("operation", [WIDE, TINY, SPLIT, SOFTMAX, TILED], ids=lambda op: op.name)
+def test_the_kernels_pass_before_bugs_are_planted(gpu, operation):
+    assert selfcheck.largest_error(operation, sample_of(operation)) < 0.01
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(gpu, spoil, bug):
+    operation, file, old, new, message = BUGS[bug]
+    spoil(file, old, new)
+    with pytest.raises(KernelFault) as caught:
+        selfcheck.largest_error(operation, sample_of(operation))
+    assert message in str(caught.value)
+
+
+def test_a_threadgroup_that_some_chips_refuse_is_caught(gpu, monkeypatch):
+    monkeypatch.setattr(launch, "GROUP", 512)
+    monkeypatch.setattr(launch, "_build", launch._build.__wrapped__)
+    with pytest.raises(KernelFault, match="too large"):
+        TINY.forward(*sample_of(TINY))
