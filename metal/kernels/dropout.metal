@@ -5,7 +5,7 @@
 const int index = int(thread_position_in_grid.x);
 const int row = index / (WIDTH / N);
 const int column = index % (WIDTH / N) * N;
-if (row < count_rows(x_shape, x_ndim)) {
+if (row < count_rows(&x_shape[0], x_ndim)) {
   const int64_t start = int64_t(index) * N;
   const uint row_key = dropout_row_key(seed, row);
   store_floats(y + start, after_dropout(load_floats<N>(x + start), row_key, column, THRESHOLD));

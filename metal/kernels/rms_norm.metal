@@ -2,7 +2,7 @@
 
 threadgroup float scratch[GROUP / 32];
 const int index = int(thread_position_in_grid.x);
-const int rows = count_rows(x_shape, x_ndim);
+const int rows = count_rows(&x_shape[0], x_ndim);
 const bool stores = index / LANES < rows;
 const int64_t start = int64_t(metal::min(index / LANES, rows - 1)) * WIDTH;
 

@@ -3,7 +3,7 @@
 
 threadgroup float scratch[GROUP / 32];
 const int index = int(thread_position_in_grid.x);
-const int rows = count_rows(x_shape, x_ndim);
+const int rows = count_rows(&x_shape[0], x_ndim);
 const int teams = int(threads_per_grid.x) / LANES;
 
 #ifdef HAS_GAIN
