@@ -60,6 +60,9 @@ def made_up_examples(
     random = np.random.default_rng(0)
     lengths = np.rint(median * random.lognormal(0, spread, count)).clip(8, 2048).astype(int)
     return [
-        (random.integers(3, vocabulary, length).tolist(), int(length * random.uniform(0.3, 0.7)))
+        (
+            [*map(int, random.integers(3, vocabulary, length))],
+            int(length * random.uniform(0.3, 0.7)),
+        )
         for length in lengths
     ]

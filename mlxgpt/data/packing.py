@@ -43,6 +43,7 @@ class Shelf:
     rows: list[Row]
     length: int
     per_batch: int
+    shared: bool  # Whether any row holds several examples. If none does, attention is plain causal.
 
     @property
     def batches(self) -> int:
@@ -101,7 +102,8 @@ class ExampleBatches:
         shelves = []
         for length, fitting in sorted(by_length.items()):
             rows = pack(fitting, length) if self._packed else [[example] for example in fitting]
-            shelves.append(Shelf(rows, length, _even_share(len(rows), round(tokens / length))))
+            per_batch = _even_share(len(rows), round(tokens / length))
+            shelves.append(Shelf(rows, length, per_batch, len(rows) < len(fitting)))
         return shelves
 
     def _plan_epoch(self, epoch: int) -> list[tuple[Shelf, NDArray[np.int64]]]:
@@ -125,7 +127,7 @@ class ExampleBatches:
                 inputs[index, span], targets[index, span] = example.inputs, example.targets
                 starts[index, span.stop : span.stop + 1] = 1  # Padding is a document of its own.
                 lengths[index] = span.stop
-        documents = starts.cumsum(axis=1, dtype=np.int32) if self._packed else None
+        documents = starts.cumsum(axis=1, dtype=np.int32) if shelf.shared else None
         return Batch(inputs, targets, documents, lengths)
 
 

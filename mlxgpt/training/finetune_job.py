@@ -19,7 +19,7 @@ from mlxgpt.training import finetune_defaults as defaults
 from mlxgpt.training.job import Job
 
 # Attention costs more in longer rows, and padding more in shorter ones.
-ROW_TOKENS = {"cpu": 256, "cuda": 1024, "metal": 512}
+ROW_TOKENS = {"cpu": 128, "cuda": 1024, "metal": 512}
 SAMPLE_TOKENS = 64
 _OPENING_TOKENS = 12
 
@@ -67,7 +67,7 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
     )
     prepare_tuning(network, settings)
 
-    trial = _trial(bundle, (held_out or train)[0]) | {"held_out": bool(held_out)}
+    trial = _trial(bundle, (held_out or train)[0])
     prompt = trial["prompt"]
     job = Job(
         bundle,
@@ -79,7 +79,7 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
         rate_scales=defaults.rate_scales(settings, architecture.width),
         measures_baseline=True,
     )
-    return Tuning(job, notes, trial)
+    return Tuning(job, notes, trial | {"held_out": bool(held_out)})
 
 
 def lay_out(
@@ -130,7 +130,7 @@ def _trial(bundle: Bundle, example: Encoded) -> dict[str, Any]:
         prompt, answer = map(bundle.tokenizer.decode, (ids[:cut], ids[cut : cut + SAMPLE_TOKENS]))
         return {"prompt": prompt, "answer": answer}
     messages = example.conversation.messages
-    turn = max(n for n, message in enumerate(messages) if message["role"] == "assistant")
+    turn = next((n for n, said in enumerate(messages) if n and said["role"] == "assistant"), 0)
     return {"prompt": messages[:turn] or "", "answer": messages[turn]["content"]}
 
 

@@ -1,6 +1,7 @@
 """Adapters pass both ways between mlxgpt and the real mlx-lm and peft."""
 
 import json
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -174,3 +175,9 @@ def test_folders_of_one_name_load_side_by_side(base, tmp_path):
     assert names == ["adapters", "adapters-2"]
     Adapters(bundle.network).attach("adapters")
     assert_close(our_logits(bundle), first)
+
+
+def test_an_adapter_stored_in_format_1_still_opens():
+    stored = Path(__file__).with_name("stored")
+    logits = our_logits(opened(stored / "base", stored / "adapter-1"), [5, 9, 200])
+    assert_close(logits[-1, :4], [0.0174, 1.0381, 0.5569, -0.0662])  # As mlx-lm gives them.

@@ -11,7 +11,7 @@ from support.finetune import FACTS, FOREIGN, TINY, assert_close, write_foreign_m
 import mlxgpt
 from mlxgpt import machine
 from mlxgpt.bench.finetune import compare, made_up_examples
-from mlxgpt.bench.finetune_trainers import Work
+from mlxgpt.bench.finetune_trainers import Work, time_ours
 from mlxgpt.bench.models import write_random_model
 from mlxgpt.errors import InputError
 from mlxgpt.runs import events
@@ -201,6 +201,14 @@ def test_bad_input_is_refused_before_the_model_is_opened(base, cli, monkeypatch,
 def test_options_that_cannot_work_are_refused(base, options, words):
     with pytest.raises(InputError, match=words):
         mlxgpt.finetune(base, "facts.csv", **options)
+
+
+@pytest.mark.skipif(machine.backend() != "cpu", reason="a GPU's fixed costs swamp a tiny model's")
+def test_the_memory_estimate_is_near_the_peak(workdir):
+    shape = TINY.model_copy(update={"layers": 8, "mlp_width": 384})
+    work = Work(write_random_model(workdir / "m", shape), made_up_examples(8, 100, 0, 320), 8, 1)
+    timing = time_ours(work)
+    assert timing.estimated_bytes == pytest.approx(timing.peak_bytes, rel=0.25)
 
 
 def test_the_benchmark_runs_both_trainers(base):

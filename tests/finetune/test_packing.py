@@ -66,6 +66,11 @@ def test_hundreds_of_lengths_take_few_shapes_and_little_padding(row_tokens, fill
     assert sum(b.tokens for b in epoch) > filled * sum(b.inputs.size for b in epoch)
 
 
+def test_rows_of_one_example_need_no_document_ids():
+    batches = ExampleBatches(random_examples([60, 50]), [], batch_tokens=64, row_tokens=64, seed=0)
+    assert batches.train(0).documents is None
+
+
 def test_a_batch_follows_from_the_seed_and_the_step_alone():
     def batches(seed):
         examples = random_examples(range(5, 65))
