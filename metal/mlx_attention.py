@@ -1,6 +1,7 @@
 """Attention on MLX's own ops, and what is known of when they are fused."""
 
 import math
+from typing import cast
 
 import mlx.core as mx
 
@@ -8,6 +9,7 @@ from mlxgpt.machine import backend
 from mlxgpt.metal.mask import Mask
 
 SHORT_QUERIES = 8  # Up to here Metal uses its kernel for decoding, which has no gradient.
+_CPU_BLOCK = 128
 _METAL_FUSED_WIDTHS = (64, 72, 80, 96, 128, 192, 256)
 
 
@@ -33,7 +35,8 @@ def plain_attention(
     scores = scores_of(q * scale, k) + mask.bias(q.shape[2], k.shape[2], documents, q.dtype)
     if backend() != "cpu" or q.dtype != mx.float32:
         return mix(mx.softmax(scores, axis=-1, precise=True), v)
-    powers = _cpu_exp(scores - mx.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    best = mx.stop_gradient(scores.max(axis=-1, keepdims=True))
+    powers = cast(mx.array, _cpu_exp(scores - best))
     return mix(powers, v) / powers.sum(axis=-1, keepdims=True)
 
 
@@ -43,13 +46,25 @@ def mlx_attention(
     if k.shape[2] <= SHORT_QUERIES and backend() == "metal":  # It may be a step of training.
         return plain_attention(q, k, v, scale, mask, documents)
     if q.shape[2] > SHORT_QUERIES and backend() == "cpu":
-        return plain_attention(q, k, v, scale, mask, documents)
+        return _in_blocks(q, k, v, scale, mask, documents)
     hidden: mx.array | str | None
     if mask.only_causal:
         hidden = "causal" if q.shape[2] > 1 else None
     else:  # Additive, since CUDA would convert booleans only after repeating them for each head.
         hidden = mask.bias(q.shape[2], k.shape[2], documents, q.dtype)
     return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=hidden)
+
+
+def _in_blocks(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, documents: mx.array | None
+) -> mx.array:
+    """A block of queries at a time, skipping the keys after it and those before its window."""
+    results, end = [], k.shape[2] - q.shape[2]
+    for block in mx.split(q, list(range(_CPU_BLOCK, q.shape[2], _CPU_BLOCK)), axis=2):
+        seen = slice(max(0, end + 1 - mask.window) if mask.window else 0, end + block.shape[2])
+        ids, end = None if documents is None else documents[:, seen], seen.stop
+        results.append(plain_attention(block, k[:, :, seen], v[:, :, seen], scale, mask, ids))
+    return mx.concatenate(results, axis=2)
 
 
 @mx.custom_function

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -86,7 +86,7 @@ def _differentiable(operation: Operation) -> Callable[..., Arrays]:
         integers = [x for x in inputs[len(gradients) :] if isinstance(x, mx.array)]
         return gradients + [mx.zeros_like(x) for x in integers]
 
-    return lambda *inputs: function(inputs)
+    return lambda *inputs: cast(Arrays, function(inputs))
 
 
 def noise(seed: int, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:

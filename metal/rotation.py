@@ -73,7 +73,8 @@ class Rotation:
 
     def _partners(self, x: mx.array) -> mx.array:
         pairs = mx.unflatten(x, -1, (self.dims // 2, 2)) if self.adjacent else x
-        return mx.concatenate(mx.split(pairs, 2, axis=-1)[::-1], axis=-1).reshape(x.shape)
+        first, second = mx.split(pairs, 2, axis=-1)
+        return mx.concatenate([second, first], axis=-1).reshape(x.shape)
 
     def _waves(self, table: mx.array, length: int) -> tuple[mx.array, mx.array]:
         each = table + mx.arange(length) if table.shape[1] == 1 else table

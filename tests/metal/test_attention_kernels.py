@@ -147,6 +147,13 @@ def test_plain_causal_attention(either, queries, keys, width):
     check_attention(queries, keys, width, F32)
 
 
+@pytest.mark.parametrize("window", [None, 50])
+def test_long_attention_on_mlx_ops(window):
+    metal.use_kernels("builtin")
+    check_attention(260, 290, 8, F32, window=window)
+    check_attention(260, 290, 8, F32, window=window, documents=random_documents(2, 290))
+
+
 def test_packed_attention_at_a_width_that_does_not_tile(either):
     check_attention(72, 72, 12, BF16, documents=random_documents(2, 72))
 
