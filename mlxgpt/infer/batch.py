@@ -129,7 +129,10 @@ class Batch:
         for index, row in enumerate(self._rows):
             if row and row.request.cancelled:
                 row.finish("cancelled")
-            if row and row.finished:
+            if row and row.failed:
+                self._prefixes.clear()  # A mask cannot hide its NaNs from a later request.
+                self._rows[index] = None
+            elif row and row.finished:
                 self._prefixes.keep(self.runner, row.window, self.cache, index)
                 self._rows[index] = None
             elif row and not row.room:

@@ -128,7 +128,7 @@ class Engine:
         runner = generation.runner
         if generation.started is None:
             generation.started = time.perf_counter()
-            self._prefixes.keep(runner, generation.window, cache)
+            self._prefixes.share(runner, generation.window, cache)
         if runner in self._batches:
             self._batches[runner].join(generation, cache)
         else:

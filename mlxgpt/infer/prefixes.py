@@ -35,6 +35,11 @@ class Prefixes:
         self._most_bytes = most_bytes
         self._kept: list[_Kept] = []
 
+    def share(self, runner: Runner, tokens: Sequence[int], cache: Cache) -> None:
+        """Remember a cache that will still be written to, if there is room for it twice."""
+        if _size(cache) <= self._most_bytes:
+            self.keep(runner, tokens, cache)
+
     def keep(self, runner: Runner, tokens: Sequence[int], cache: Cache, row: int = 0) -> None:
         """Remember a row that has read `tokens`, or a beginning of them."""
         alone = cache.select([row])
@@ -43,8 +48,7 @@ class Prefixes:
             return
         alone.lengths = [length]
         mx.async_eval(alone.arrays)  # A lazy row would hold on to its whole batch.
-        size = sum(array.nbytes for array in alone.arrays)
-        new = _Kept(runner, np.array(tokens[:length], np.int32), alone, size)
+        new = _Kept(runner, np.array(tokens[:length], np.int32), alone, _size(alone))
         others = [old for old in self._kept if not _serves(new, old)]
         self._kept = [*others[1 - MOST_KEPT :], new]
         while len(self._kept) > 1 and sum(kept.size for kept in self._kept) > self._most_bytes:
@@ -57,12 +61,18 @@ class Prefixes:
         length, best = max(reversed(usable), key=lambda pair: pair[0], default=(0, None))
         if best is None or length == 0:
             return runner.new_cache()
+        if best.size > self._most_bytes:
+            self._kept.remove(best)  # Handed over, so that writing to it copies nothing.
         cache = best.cache.select([0])
         cache.lengths = [length]
         return cache
 
     def clear(self) -> None:
         self._kept.clear()
+
+
+def _size(cache: Cache) -> int:
+    return sum(array.nbytes for array in cache.arrays)
 
 
 def _usable(kept: _Kept, tokens: NDArray[np.int32]) -> int:

@@ -47,7 +47,7 @@ class Generation:
         self.penalties: Penalties | None = None
         if sampling.penalizes or sampling.logit_bias:
             self.penalties = Penalties(sampling, request.prompt, shape.vocab_size)
-        self.finished = False
+        self.finished = self.failed = False
         self.cached_tokens = 0
         self.drafted_tokens = 0
         self.started: float | None = None
@@ -112,5 +112,5 @@ class Generation:
 
     def end(self, event: Completion | Exception) -> None:
         if not self.finished:
-            self.finished = True
+            self.finished, self.failed = True, isinstance(event, Exception)
             self.request.on_event(event)

@@ -244,3 +244,21 @@ def test_a_step_writes_into_the_cache_and_does_not_copy_it(any_backend):
         before = mx.get_active_memory()
         mx.eval(runner.logits(cache, mx.array([[5]])), cache.arrays)
     assert mx.get_peak_memory() - before < cache.arrays[0].nbytes / 2
+
+
+def test_one_requests_nans_do_not_reach_the_next(any_backend):
+    model, prefix = tiny_model(), random_ids(20)
+    model.bundle.network.embedding.weight[210] = mx.nan
+    with pytest.raises(MlxgptError, match="NaN"):
+        model.generate([*prefix, 30, 31, 32, 33, 210, 30])
+    answer = model.complete([*prefix, 40], temperature=0, max_tokens=2).token_ids
+    assert_greedy(model.bundle.network, [*prefix, 40], answer)
+
+
+def test_a_cache_too_large_to_keep_twice_is_still_reused(monkeypatch):
+    monkeypatch.setattr("mlxgpt.infer.engine.memory_limit", lambda: 1000)
+    model, prompt = tiny_model(), random_ids(30)
+    for cached in (0, 29, 29):
+        done = model.complete(prompt, temperature=0, max_tokens=3)
+        assert done.cached_tokens == cached
+        assert_greedy(model.bundle.network, prompt, done.token_ids)
