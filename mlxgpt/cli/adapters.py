@@ -33,7 +33,9 @@ def adapters(
     if json:
         print_json([asdict(entry) for entry in found])
     elif found:
-        table = Table("Base", "Adapter", "Format", "Rank", "Alpha", box=None, pad_edge=False)
+        table = Table(box=None, pad_edge=False)
+        for heading in ("Base", "Adapter", "Format", "Rank", "Alpha"):
+            table.add_column(heading, overflow="fold")
         for entry in found:
             cells = entry.base, entry.path, entry.format, entry.rank, f"{entry.alpha:g}"
             table.add_row(*(one_line(str(cell)) for cell in cells))

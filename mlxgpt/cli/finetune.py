@@ -58,8 +58,9 @@ def show_change(result: "Result") -> None:
     if not result.leads or result.reason == "stopped":
         return
     answers = compare_answers(Run.open(result.run))
-    table = Table("", "Before", "After", box=box.SIMPLE_HEAD, pad_edge=False, expand=True)
-    table.columns[1].ratio = table.columns[2].ratio = 1
+    table = Table("", box=box.SIMPLE_HEAD, pad_edge=False, expand=True)
+    for heading in ("Before", "After"):
+        table.add_column(heading, ratio=1, overflow="fold")
     if result.val_loss_before is not None and result.val_loss is not None:
         table.add_row("Held-out loss", f"{result.val_loss_before:.3f}", f"{result.val_loss:.3f}")
     table.add_row("Answer", printable(answers.before), printable(answers.after))
