@@ -17,14 +17,16 @@ float sum[ROWS];
 int first[ROWS];
 EACH(r, ROWS) {
   const int token = metal::min(tile.own + r, tile.last);
-  query[r] = scaled(load_columns<WIDTH>(q, row_of(tile, queries, HEADS, token, tile.head), tile), SCALE);
+  const int64_t row = row_of(tile, queries, HEADS, token, tile.head);
+  query[r] = scaled(load_columns<WIDTH>(q, row, tile), SCALE);
   first[r] = first_key_seen<PACKED, WINDOW>(documents, keys, tile.batch, past + token);
   mixed[r] = filled<8>(0.0f);
   best[r] = LOWEST_SCORE;
   sum[r] = 0.0f;
 }
 
-const int first_key = first_key_seen<PACKED, WINDOW>(documents, keys, tile.batch, past + tile.first);
+const int first_key =
+    first_key_seen<PACKED, WINDOW>(documents, keys, tile.batch, past + tile.first);
 for (int place = first_key; place <= past + tile.last; ++place) {
   const int64_t row = row_of(tile, keys, KV_HEADS, place, tile.head / (HEADS / KV_HEADS));
   const Floats<8> key = load_columns<WIDTH>(k, row, tile);

@@ -27,7 +27,8 @@ EACH(r, ROWS) {
   grad[r] = filled<8>(0.0f);
 }
 
-const int first_key = first_key_seen<PACKED, WINDOW>(documents, keys, tile.batch, past + tile.first);
+const int first_key =
+    first_key_seen<PACKED, WINDOW>(documents, keys, tile.batch, past + tile.first);
 for (int place = first_key; place <= past + tile.last; ++place) {
   const int64_t row = row_of(tile, keys, KV_HEADS, place, tile.head / (HEADS / KV_HEADS));
   const Floats<8> key = load_columns<WIDTH>(k, row, tile);

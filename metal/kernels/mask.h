@@ -31,7 +31,8 @@ METAL_FUNC int last_query_seeing(Pointer ids, int count, int batch, int place) {
 // A softmax's numerators, for a vector of scores of which those from `first` to `last` are seen.
 // Scaling comes second: fused with the subtraction, it would leave the best score short of zero.
 template <int N>
-METAL_FUNC Floats<N> softmax_powers(Floats<N> scores, int first, int last, float best, float scale) {
+METAL_FUNC Floats<N> softmax_powers(Floats<N> scores, int first, int last, float best,
+                                    float scale) {
   EACH(i, N) {
     const bool seen = i >= first && i <= last;
     scores.at[i] = seen ? metal::fast::exp((scores.at[i] - best) * scale) : 0.0f;

@@ -55,6 +55,8 @@ for (int first_row = 0; first_row < rows; first_row += teams) {
 #ifdef HAS_GAIN
 EACH(chunk, CHUNKS) {
   const int column = (chunk * LANES + index % LANES) * N;
-  if (column < WIDTH) store_floats(dgain + int64_t(index / LANES) * WIDTH + column, gain_sums[chunk]);
+  if (column < WIDTH) {
+    store_floats(dgain + int64_t(index / LANES) * WIDTH + column, gain_sums[chunk]);
+  }
 }
 #endif

@@ -30,7 +30,8 @@ METAL_FUNC Floats<N> turned(Floats<N> own, Floats<N> partners, Floats<N> rates, 
 
 // From a (B, H, T, D) array of any layout.
 template <int N, typename Pointer, typename Steps>
-METAL_FUNC Floats<N> load_head(Pointer from, Steps steps, int batch, int head, int place, int column) {
+METAL_FUNC Floats<N> load_head(Pointer from, Steps steps, int batch, int head, int place,
+                               int column) {
   const int64_t start = batch * steps[0] + head * steps[1] + place * steps[2];
   if (steps[3] == 1) return load_floats<N>(from + start + column);
   Floats<N> values;

@@ -12,6 +12,9 @@ const bool is_query = head < HEADS;
 const bool is_value = head >= HEADS + KV_HEADS;
 const int64_t start = int64_t(index / LANES) * WIDTH;
 
+#define LOAD_GAIN(at_column) \
+  (is_query ? load_floats<N>(q_gain + at_column) : load_floats<N>(k_gain + at_column))
+
 Floats<N> values[CHUNKS];
 float squares = 0.0f;
 EACH(chunk, CHUNKS) {
@@ -33,14 +36,14 @@ EACH(chunk, CHUNKS) {
     continue;
   }
 #ifdef HAS_Q_GAIN
-  result = product(result, is_query ? load_floats<N>(q_gain + column) : load_floats<N>(k_gain + column));
+  result = product(result, LOAD_GAIN(column));
 #endif
 #ifdef HAS_RATES
   if (column < 2 * PAIRS) {
     const int other = partner_column<N, PAIRS, ADJACENT>(column);
     Floats<N> partners = load_floats<N>(qkv + start + other);
 #ifdef HAS_Q_GAIN
-    partners = product(partners, is_query ? load_floats<N>(q_gain + other) : load_floats<N>(k_gain + other));
+    partners = product(partners, LOAD_GAIN(other));
 #endif
     const float position =
         position_of(positions, positions_shape, token / qkv_shape[1], token % qkv_shape[1]);

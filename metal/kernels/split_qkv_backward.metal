@@ -33,7 +33,8 @@ for (int token = first_token; token < first_token + STRETCH; ++token) {
   EACH(chunk, CHUNKS) {
     const int column = (chunk * LANES + index % LANES) * N;
     const bool inside = token < tokens && column < WIDTH;
-    values[chunk] = NORMED && inside && !is_value ? load_floats<N>(qkv + start + column) : filled<N>(0.0f);
+    const bool was_normed = NORMED && inside && !is_value;
+    values[chunk] = was_normed ? load_floats<N>(qkv + start + column) : filled<N>(0.0f);
     squares += inner_product(values[chunk], values[chunk]);
     grads[chunk] = inside ? LOAD_GRADIENT(column) : filled<N>(0.0f);
 #ifdef HAS_RATES
@@ -57,14 +58,17 @@ for (int token = first_token; token < first_token + STRETCH; ++token) {
       if (token < tokens && column < WIDTH && !is_value) {
         gain_sums[chunk] =
             plus_scaled(gain_sums[chunk], product(grads[chunk], values[chunk]), inverse_rms);
-        grads[chunk] = product(
-            grads[chunk], is_query ? load_floats<N>(q_gain + column) : load_floats<N>(k_gain + column));
+        const Floats<N> gain =
+            is_query ? load_floats<N>(q_gain + column) : load_floats<N>(k_gain + column);
+        grads[chunk] = product(grads[chunk], gain);
       }
 #endif
       overlap += inner_product(grads[chunk], values[chunk]);
     }
     const float pull = -team_sum<LANES>(overlap) * inverse_rms * inverse_rms / float(WIDTH);
-    EACH(chunk, CHUNKS) grads[chunk] = scaled(plus_scaled(grads[chunk], values[chunk], pull), inverse_rms);
+    EACH(chunk, CHUNKS) {
+      grads[chunk] = scaled(plus_scaled(grads[chunk], values[chunk], pull), inverse_rms);
+    }
   }
 
   EACH(chunk, CHUNKS) {

@@ -33,7 +33,8 @@ static char* arena;
 static int region_count;
 
 __attribute__((constructor)) static void reserve_addresses(void) {
-  arena = mmap(NULL, SLOTS * SLOT_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  arena = mmap(NULL, SLOTS * SLOT_BYTES, PROT_NONE, flags, -1, 0);
 }
 
 static void forget(struct region* region) {
@@ -79,7 +80,9 @@ void forget_threadgroup_memory(void) {
 void require_outputs_written(void) {
   for (struct region* region = regions; region < regions + region_count; ++region) {
     for (size_t i = 0; region->kind == OUTPUT && i < region->count; ++i) {
-      if (region->elements[i].write.thread == NOBODY) fault("%s[%zu] is never written", region->name, i);
+      if (region->elements[i].write.thread == NOBODY) {
+        fault("%s[%zu] is never written", region->name, i);
+      }
     }
   }
 }
