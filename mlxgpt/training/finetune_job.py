@@ -112,9 +112,12 @@ def _encode(
     encoder = ExampleEncoder(bundle.tokenizer, settings.max_length)
     train, held_out = encoder.split(material.train, settings.validation_split or 0.0, settings.seed)
     held_out += encoder.encode(material.held_out)
-    notes += encoder.losses.sentences(settings.max_length)
+    losses = list(encoder.losses.sentences(settings.max_length))
+    notes += losses
     if not train:
-        raise InputError(" ".join(["Nothing is left to train on.", *notes[-1:]]))
+        raise InputError(
+            f"Nothing is left to train on. {' '.join(losses) or 'The text is too short.'}"
+        )
     if not held_out and (settings.target_loss or settings.patience):
         raise InputError("--target-loss and --patience need held-out data: add --validation-split.")
     rows = bundle.network.architecture.vocab_size
