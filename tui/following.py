@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from subprocess import Popen
 
+from mlxgpt.errors import InputError
 from mlxgpt.runs.folder import Run, RunRecord, is_run
 from mlxgpt.runs.history import History, Point, thin
 from mlxgpt.runs.launch import launch_error
@@ -77,13 +78,15 @@ class Follower:
 
     def _read(self) -> RunView:
         try:
-            reader = self._reader or HistoryReader(self.run)
-        except OSError:
-            return RunView(summarize(self.run), History())
+            return self._read_with(self._reader or HistoryReader(self.run))
+        except (InputError, OSError):
+            return RunView(summarize(self.run), History())  # It says why the run cannot be read.
+
+    def _read_with(self, reader: HistoryReader) -> RunView:
         summary = summarize(self.run, reader)
         self._reader = reader if summary.status in LIVE else None  # Its history is far larger.
-        record = None if summary.status == "unreadable" else self.run.record
-        return RunView(summary, _thinned(reader.history), record, advice.warning(reader.history))
+        history = reader.history
+        return RunView(summary, _thinned(history), self.run.record, advice.warning(history))
 
 
 def _thinned(history: History) -> History:

@@ -34,9 +34,9 @@ _KEY_PAUSE = 0.13  # Out of step with the app's timers, so that some keys land o
 class Terminal:
     """`mlxgpt ARGS` on a terminal, in `folder`, which also takes the app's own files."""
 
-    def __init__(self, folder: Path, *args: str, size: tuple[int, int] = (_COLUMNS, _ROWS)) -> None:
+    def __init__(self, folder: Path, *args: str) -> None:
         self._ours, theirs = pty.openpty()
-        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", _ROWS, _COLUMNS, 0, 0))
         self._shown, self._changed = bytearray(), threading.Condition()
         self._acted = time.perf_counter()
         self.process = subprocess.Popen(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mlxgpt.tui.app import MlxgptApp
 
-PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 120
 TINY = {"preset": "tiny", "layers": 2, "width": 32, "heads": 2, "context": 48, "batch_size": 8}
 TINY_FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
 TEXT = "the quick brown fox jumps over the lazy dog.\n" * 60

@@ -2,16 +2,19 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 from rich.color import Color, ColorSystem
-from support.tui import TINY_FLAGS, in_event_loop, opened
+from support.tui import PATIENCE_SECONDS, in_event_loop, opened
 
 from mlxgpt.bench.tui import Terminal
 from mlxgpt.errors import InputError
 from mlxgpt.runs.control import request
 from mlxgpt.runs.folder import Run
+from mlxgpt.runs.status import summarize
+from mlxgpt.store.checkpoints import list_checkpoints
 from mlxgpt.tui import clipboard
 from mlxgpt.tui.preferences import Preferences
 from mlxgpt.tui.themes import DARK, LIGHT
@@ -39,23 +42,20 @@ def test_lists_and_watches_runs_without_heavy_imports(fox):
     assert result.stdout.strip() == ""
 
 
-def test_a_run_started_in_a_real_terminal_outlives_the_app_and_the_terminal(workdir):
-    flags = " ".join([*TINY_FLAGS, "--steps=1000000"])
-    run = Run("runs/demo")
-    try:
-        with Terminal(workdir, size=(80, 24)) as app:
-            app.wait_for("Train the demo model")
-            app.press("2")
-            app.wait_for("mlxgpt train")
-            app.press("\t" * 10 + flags)
-            app.wait_for("1000000 --out")
-            app.press("\x13")
-            app.wait_for("running")
-            app.press("q")
-            assert app.process.wait(60) == 0
-        assert run.is_active()
-    finally:
-        request(run, "stop")
+def test_the_demo_started_in_a_real_terminal_outlives_the_app_and_the_terminal(workdir):
+    with Terminal(workdir) as app:
+        app.wait_for("Train the demo model")
+        app.press("\r")
+        app.wait_for("starting")
+        app.press("q")
+        assert app.process.wait(PATIENCE_SECONDS) == 0
+    run, deadline = Run("runs/demo"), time.monotonic() + PATIENCE_SECONDS
+    while (status := summarize(run).status) not in ("stopped", "done"):
+        assert time.monotonic() < deadline, status
+        if status == "running":
+            request(run, "stop")
+        time.sleep(0.2)
+    assert list_checkpoints(run)
 
 
 def test_prints_the_list_when_piped_and_refuses_a_missing_run(fox, cli):
@@ -68,7 +68,9 @@ def test_prints_the_list_when_piped_and_refuses_a_missing_run(fox, cli):
 async def test_every_screen_has_help_that_lists_its_keys():
     async with opened(size=(100, 60)) as user:
         for number, name in enumerate(PAGES, 1):
-            await user.press(f"f{number}", "escape")
+            await user.press(f"f{number}")
+            await user.until(lambda: user.app.focused)
+            await user.press("escape")
             page = user.app.screen
             assert name == page.NAME
             await user.press("?")

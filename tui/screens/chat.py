@@ -19,7 +19,7 @@ from mlxgpt.tui.models import ModelChoice, OpenModel
 from mlxgpt.tui.screens.model_page import MODEL_BINDINGS, ModelPage
 from mlxgpt.tui.widgets.chat_settings import ChatSettings
 from mlxgpt.tui.widgets.prompt import Prompt
-from mlxgpt.tui.widgets.text import Text, pane
+from mlxgpt.tui.widgets.text import pane
 from mlxgpt.tui.widgets.transcript import Exchange, Transcript
 
 _HINTS = {
@@ -45,6 +45,8 @@ class ChatPage(ModelPage):
     BINDING_GROUP_TITLE = "Chat"
     BINDINGS = [
         _key("escape", "cancel", "Stop", "Stop the answer"),
+        Binding("escape", "leave_field", "Leave the text box", show=False),
+        Binding("enter", "app.focus('prompt')", "Go back to the text box", show=False),
         _key("ctrl+r", "regenerate", "Again", "Answer the last message again"),
         _key("ctrl+g", "compare", "Base", "Show the base model's answers too, or stop"),
         _key("ctrl+n", "new", "New", "Start a new chat"),
@@ -73,7 +75,7 @@ class ChatPage(ModelPage):
         self._last_ids: list[int] = []
 
     def body(self) -> ComposeResult:
-        yield Text(id="model-line")
+        yield self.model_line
         with Horizontal():
             with Vertical():
                 yield pane(self._transcript)
@@ -191,6 +193,9 @@ class ChatPage(ModelPage):
     def action_cancel(self) -> None:
         if self._worker:
             self._worker.cancel()
+
+    def action_leave_field(self) -> None:
+        self._transcript.focus()
 
     def action_regenerate(self) -> None:
         self._ask(self.chat.turns[-1].prompt, replaces=True)

@@ -56,24 +56,26 @@ class InspectPage(ModelPage):
         super().__init__()
         self.seen: Inspection | None = None
         self._prompt = Prompt("Type a text and press Enter, or just Enter for the model's own")
-        self._tokens = TokenView()
+        self._tokens, self._heat_map = TokenView(), HeatMap()
+        self._token, self._guesses = Text(id="token"), Text(id="layers")
+        self._alternatives = OptionList(compact=True)
         self._seen_by: object = None
         self._split = False
         self._layer = self._head = 0
         self._attention: Floats | None = None  # Every head of the layer on show.
 
     def body(self) -> ComposeResult:
-        yield Text(id="model-line")
+        yield self.model_line
         yield self._prompt
         with Horizontal():
             with Vertical():
                 yield pane(self._tokens, "Tokens")
-                yield pane(HeatMap(), "Attention")
+                yield pane(self._heat_map, "Attention")
             with Vertical(classes="side"):
                 with pane(Vertical(id="alternatives"), "Alternatives"):
-                    yield Text(id="token")
-                    yield OptionList(compact=True)
-                yield pane(VerticalScroll(Text(id="layers")), "Each layer's guess")
+                    yield self._token
+                    yield self._alternatives
+                yield pane(VerticalScroll(self._guesses), "Each layer's guess")
 
     def model_ready(self, model: OpenModel) -> None:
         ids, self.app.ids_to_inspect = self.app.ids_to_inspect, []
@@ -133,8 +135,8 @@ class InspectPage(ModelPage):
         assert self.seen
         index = self._tokens.cursor
         prediction = predictions.prediction_at(self.seen, index)
-        self.query_one("#token", Text).show(predictions.describe_token(self.seen, index))
-        self.query_one(OptionList).set_options(
+        self._token.show(predictions.describe_token(self.seen, index))
+        self._alternatives.set_options(
             predictions.candidate_line(candidate, self._actual_id(self.seen))
             for candidate in (prediction.alternatives if prediction else ())
         )
@@ -149,20 +151,20 @@ class InspectPage(ModelPage):
     @work(exclusive=True, group="deeper")
     async def _look_deeper(self, seen: "Inspection", index: int) -> None:
         await asyncio.sleep(_SETTLE_SECONDS)
-        ids, layer, layers = seen.ids, self._layer, self.query_one("#layers", Text)
+        ids, layer = seen.ids, self._layer
         try:
             guesses = await self._on_model(
                 lambda model: model.layer_predictions(ids[:index], top=1) if index else []
             )
-            layers.show(predictions.describe_layers(guesses, self._actual_id(seen)))
+            self._guesses.show(predictions.describe_layers(guesses, self._actual_id(seen)))
             if self._attention is None:
                 self._attention = await self._on_model(lambda model: model.attention(ids, layer))
                 self._draw_attention(seen)
-        except MlxgptError as error:
-            self.query_one(HeatMap).show_problem(str(error))
+        except Exception as error:
+            self._heat_map.show_problem(str(error))
 
     def _draw_attention(self, seen: "Inspection") -> None:
-        heat_map = self.query_one(HeatMap)
+        heat_map = self._heat_map
         heat_map.border_title = f"Attention · layer {self._layer} · head {self._head}"
         heat_map.border_subtitle = heatmap.KEY
         if self._attention is not None:
@@ -177,7 +179,7 @@ class InspectPage(ModelPage):
 
     def action_alternatives(self) -> None:
         self.query_one(".side").display = True
-        options = self.query_one(OptionList)
+        options = self._alternatives
         options.highlighted = 0
         options.focus()
 

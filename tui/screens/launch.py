@@ -46,9 +46,9 @@ def _fields() -> ComposeResult:
     yield text_field("steps", "Steps", "auto")
     yield text_field("learning_rate", "Learn rate", "auto")
     yield text_field("batch_size", "Batch size", "auto")
-    yield text_field("prompt", "Sample from", "a prompt")
+    yield text_field("prompt", "Sample from", "e.g. Once upon a time")
     yield text_field("out", "Save in", "")
-    yield text_field("flags", "More flags", "--minutes 5 --seed 1")
+    yield text_field("flags", "More flags", "e.g. --minutes 5")
 
 
 class LaunchPage(Page):
@@ -71,6 +71,7 @@ class LaunchPage(Page):
         super().__init__()
         self._form = Form(*_fields(), spare="flags")
         self._launch: Launch | None = None
+        self._estimate, self._preview = Text("Estimating…", id="estimate"), Text()
         self._command = ""
         self._previewed: object = None
         self._planner = Lane()  # Typing on must not pile up readers of a large file.
@@ -82,8 +83,8 @@ class LaunchPage(Page):
                 with HorizontalGroup(classes="buttons"):
                     yield Button("Start training", "primary", action="screen.start", compact=True)
             with Vertical(id="outlook", classes="side"):
-                yield pane(Text(id="estimate"), "Estimate")
-                yield pane(VerticalScroll(Text(id="preview")), "How the data reads")
+                yield pane(self._estimate, "Estimate")
+                yield pane(VerticalScroll(self._preview), "How the data reads")
         yield pane(Text(id="command"), "The same from a shell")
 
     def on_unmount(self) -> None:
@@ -101,7 +102,7 @@ class LaunchPage(Page):
         self._check(plan=not (typing and event.control.id == "model"))
 
     def on_descendant_blur(self, event: events.DescendantBlur) -> None:
-        if event.widget.id == "model":
+        if event.widget.id == "model" and self.app.is_running:
             self._check()
 
     def _check(self, plan: bool = True) -> None:
@@ -141,9 +142,10 @@ class LaunchPage(Page):
 
     @work(exclusive=True, group="plan")
     async def _plan(self, launch: Launch | None) -> None:
-        estimate, preview = self.query_one("#estimate", Text), self.query_one("#preview", Text)
+        estimate, preview = self._estimate, self._preview
         estimate.add_class("-stale")
         if launch is None:
+            estimate.show("Waiting for the form.")
             return
         await asyncio.sleep(_TYPING_PAUSE)
         if self._previewed != (launch.data, launch.reading):

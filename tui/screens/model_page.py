@@ -19,7 +19,9 @@ MODEL_BINDINGS = (
 
 
 class ModelPage(Page):
-    """Its body holds a Text with the id "model-line"."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.model_line = Text(id="model-line")
 
     @property
     def model(self) -> OpenModel | None:
@@ -45,7 +47,7 @@ class ModelPage(Page):
 
     async def open_model(self) -> OpenModel | None:
         """The chosen model, at its run's newest save. If there is none, the screen says why."""
-        line, choice = self.query_one("#model-line", Text), self.app.chosen_model
+        line, choice = self.model_line, self.app.chosen_model
         if choice is None:
             line.show(cell("No model yet. Train one, or press ctrl+o to choose one.", MUTED))
             return None

@@ -58,21 +58,22 @@ class RunsPage(RunPage):
         self._list = RunList(self.app.runs_root)
         self._views: list[RunView] | None = None
         self._marked: list[Path] = []
-        self._table = RunTable()
+        self._welcome, self._table = Welcome(), RunTable()
+        self._chart, self._details = Chart(), Text()
 
     def body(self) -> ComposeResult:
-        yield Welcome()
+        yield self._welcome
         with Vertical(id="dashboard"):
             yield pane(self._table, "Runs")
             with Horizontal():
-                yield pane(Chart(), "Loss")
-                yield pane(VerticalScroll(Text(id="details"), classes="side"), "Details")
+                yield pane(self._chart, "Loss")
+                yield pane(VerticalScroll(self._details, classes="side"), "Details")
 
     async def poll(self) -> None:
         views = await in_background(partial(self._list.look, dict(self.app.trainers)))
         if self._views is None or bool(views) != bool(self._views):
             self.set_class(not views, "-empty")
-            (self._table if views else self.query("Welcome Button").first()).focus()
+            (self._table if views else self._welcome.demo).focus()
         if self._views is None or set(map(id, views)) != set(map(id, self._views)):
             self._views = views
             self._show()
@@ -89,11 +90,11 @@ class RunsPage(RunPage):
         self.current = views[self._table.cursor] if views else None
         if self.current:
             self._draw(self.current, looks)
-            self.query_one("#details", Text).show(_details(self.current))
+            self._details.show(_details(self.current))
         self.refresh_bindings()
 
     def _draw(self, current: RunView, looks: dict[Path, tuple[str, str]]) -> None:
-        chart = self.query_one(Chart)
+        chart = self._chart
         if not looks:
             chart.border_title = "Loss"
             chart.show(loss_curves(current.history.series, current.history.best))

@@ -65,23 +65,26 @@ class TrainPage(RunPage):
         self._follower: Follower | None = None
         self._metric = "loss"
         self._detail: dict[str, list[Point]] = {}
-        self._chart = Chart(id="main")
+        self._welcome, self._chart = Welcome(), Chart(id="main")
+        self._small_charts = {name: Chart(_METRICS[name][1]) for name in _SMALL_CHARTS}
+        self._progress, self._readings, self._samples = RunProgress(), Readings(), Samples()
+        self._advice, self._notes = Alert(id="advice"), Text()
 
     def body(self) -> ComposeResult:
-        yield Welcome()
+        yield self._welcome
         with Vertical(id="dashboard"):
-            yield RunProgress()
-            yield Alert(id="advice")
+            yield self._progress
+            yield self._advice
             with Horizontal():
                 with Vertical():
                     yield pane(self._chart, "Loss")
                     with Horizontal(id="small-charts"):
-                        for name in _SMALL_CHARTS:
-                            yield pane(Chart(_METRICS[name][1], id=name), _METRICS[name][0])
-                    yield Samples()
+                        for name, chart in self._small_charts.items():
+                            yield pane(chart, _METRICS[name][0])
+                    yield self._samples
                 with Vertical(classes="side"):
-                    yield pane(Readings(), "Now")
-                    yield pane(VerticalScroll(Text(id="notices"), id="log"), "Log")
+                    yield pane(self._readings, "Now")
+                    yield pane(VerticalScroll(self._notes, id="log"), "Log")
 
     async def poll(self) -> None:
         if self.app.watched is None:
@@ -91,10 +94,12 @@ class TrainPage(RunPage):
         self.set_class(path is None, "-empty")
         if path is None:
             self.current = self._follower = None
+            if not self._welcome.has_focus_within:
+                self._welcome.demo.focus()
             return
         if self._follower is None or self._follower.run.path != path:
             self._follower, self._detail = Follower(path), {}
-            self.query_one(Samples).held_step = None
+            self._samples.held_step = None
             self._chart.action_reset()
             self._chart.focus()
         view = await in_background(partial(self._follower.look, self.app.trainers.get(path)))
@@ -103,16 +108,14 @@ class TrainPage(RunPage):
 
     def _show(self, view: RunView) -> None:
         before, self.current = self.current, view
-        self.query_one(RunProgress).show(view)
-        self.query_one(Readings).show(view)
-        samples = self.query_one(Samples)
-        samples.are_answers = bool(view.record and view.record.data.get("chat"))
-        samples.show(view.history.samples)
-        self.query_one("#notices", Text).show(log_lines(view.history))
-        advice = self.query_one(Alert)
-        advice.show(_advice(view))
-        advice.set_class(bool(view.summary.cause), "-error")
-        advice.set_class(bool(view.warning and not view.summary.cause), "-warning")
+        self._progress.show(view)
+        self._readings.show(view)
+        self._samples.are_answers = bool(view.record and view.record.data.get("chat"))
+        self._samples.show(view.history.samples)
+        self._notes.show(log_lines(view.history))
+        self._advice.show(_advice(view))
+        self._advice.set_class(bool(view.summary.cause), "-error")
+        self._advice.set_class(bool(view.warning and not view.summary.cause), "-warning")
         self._draw(view)
         if before is None or _abilities(before) != _abilities(view):
             self.refresh_bindings()
@@ -121,9 +124,9 @@ class TrainPage(RunPage):
         series = view.history.series
         self._chart.placeholder = "Waiting for the first steps…" if view.is_live else "No steps"
         self._chart.show(self._curves(view))
-        for name in _SMALL_CHARTS:
+        for name, chart in self._small_charts.items():
             curve = Curve("", thin(series[name], _SMALL_BUCKETS), "secondary", noisy=name in _NOISY)
-            self.query_one(f"#{name}", Chart).show([curve])
+            chart.show([curve])
 
     def _curves(self, view: RunView) -> list[Curve]:
         series = {
@@ -179,7 +182,7 @@ class TrainPage(RunPage):
         self._draw(self.current)
 
     def action_step_samples(self, by: int) -> None:
-        self.query_one(Samples).step(by)
+        self._samples.step(by)
 
 
 def _abilities(view: RunView) -> tuple[str, bool]:

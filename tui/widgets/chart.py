@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from rich.cells import cell_len
 from textual import events
 from textual.binding import Binding
 from textual.message import Message
 
-from mlxgpt.tui.widgets.painted import Line, Painted, Span
+from mlxgpt.tui.widgets.painted import Line, Painted, line_width
 from mlxgpt.tui.widgets.plot import Canvas, Cell, Curve, Point, Scale, clipped, smoothed
 
 _SMOOTHING = {"light": 0.01, "strong": 0.04, "off": 0.0}  # Share of the points, to each side.
 _LEAST_GUTTER = 5  # Columns for the labels of the y axis.
+_SHORT_LABEL = 5
 _MUTED, _FAINT = "foreground-muted", "border-blurred"
 
 
@@ -126,20 +126,24 @@ class Chart(Painted, can_focus=True):
 
     def _legend(self, width: int) -> Line:
         """Each curve's latest value, or its value at the cursor, for as many as fit."""
-        line: list[Span] = []
-        for curve in self.curves:
-            if curve.points:
-                step, value = self._reading(curve)
-                entry = [
-                    (f" {curve.marker or '─'}" * bool(curve.label), curve.colour),
-                    (f" {curve.label}".rstrip(), _MUTED),
-                    (f" {self.format_value(value)}", f"bold {curve.colour}"),
-                    (" " if self.cursor is None else f" @{step:,.0f} ", _MUTED),
-                ]
-                if line and sum(cell_len(text) for text, _ in line + entry) > width + 1:
-                    break
+        curves = [curve for curve in self.curves if curve.points]
+        entries = [self._entry(curve, curve.label) for curve in curves]
+        if sum(map(line_width, entries)) > width + 1:
+            entries = [self._entry(curve, curve.label[:_SHORT_LABEL]) for curve in curves]
+        line = list(entries[0])
+        for entry in entries[1:]:
+            if line_width(line) + line_width(entry) <= width + 1:
                 line += entry
         return line
+
+    def _entry(self, curve: Curve, label: str) -> Line:
+        step, value = self._reading(curve)
+        return [
+            (f" {curve.marker or '─'}" * bool(label), curve.colour),
+            (f" {label}".rstrip(), _MUTED),
+            (f" {self.format_value(value)}", f"bold {curve.colour}"),
+            (" " if self.cursor is None else f" @{step:,.0f} ", _MUTED),
+        ]
 
     def _reading(self, curve: Curve) -> Point:
         cursor = curve.points[-1][0] if self.cursor is None else self.cursor

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import ValidationError
-from textual.widgets import Select, TextArea
+from textual.widgets import TextArea
 
 from mlxgpt.sampling import Sampling
 from mlxgpt.tui.widgets.field import Form, choice_field, text_field
@@ -41,7 +41,7 @@ class ChatSettings(Form):
 
     @raw.setter
     def raw(self, raw: bool) -> None:
-        self.query_one(Select).value = "raw" if raw else "chat"
+        self.field("mode").value = "raw" if raw else "chat"
 
     def sampling(self) -> dict[str, Any] | None:
         """None if a field is at fault, which is then marked."""

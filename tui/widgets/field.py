@@ -19,16 +19,26 @@ class _Choice(Select[str], inherit_bindings=False):
 class Field(VerticalGroup):
     """`setting` is the name of the setting that the control holds, and the control's id."""
 
-    def __init__(self, setting: str, label: str, *controls: Widget, classes: str = "") -> None:
+    def __init__(
+        self,
+        setting: str,
+        label: str,
+        control: Input | Select[str],
+        *extra: Widget,
+        classes: str = "",
+    ) -> None:
         self.setting, self._alert = setting, Alert()
-        row = HorizontalGroup(Text(label, classes="label"), *controls)
+        row = HorizontalGroup(Text(label, classes="label"), control, *extra)
         super().__init__(row, self._alert, classes=classes)
-        self._control = controls[0]
+        self._control = control
 
     @property
     def value(self) -> str:
-        assert isinstance(self._control, Input | Select)
         return str(self._control.value).strip()
+
+    @value.setter
+    def value(self, value: str) -> None:
+        self._control.value = value
 
     def show_problem(self, problem: str) -> None:
         self._alert.show(problem and f"✗ {problem}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from rich.cells import cell_len
 from rich.segment import Segment
 from rich.style import Style
 from textual.color import Color
@@ -13,6 +14,10 @@ Span = tuple[str, str]
 Line = Sequence[Span]
 
 _ATTRIBUTES = {"bold", "italic", "underline", "reverse"}
+
+
+def line_width(line: Line) -> int:
+    return sum(cell_len(text) for text, _ in line)
 
 
 class Painted(Widget):

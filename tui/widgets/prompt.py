@@ -21,7 +21,8 @@ class Prompt(TextArea):
         text: str
 
     def __init__(self, placeholder: str) -> None:
-        super().__init__(placeholder=placeholder, highlight_cursor_line=False, classes="pane")
+        super().__init__(placeholder=placeholder, highlight_cursor_line=False, id="prompt")
+        self.add_class("pane")
         self.cursor_blink = False
         self.border_subtitle = "[$accent]^j[/] new line [$accent]esc[/] leave the box"
         self._sent: list[str] = []

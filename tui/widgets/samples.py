@@ -14,26 +14,26 @@ class Samples(VerticalScroll):
 
     def __init__(self) -> None:
         super().__init__(classes="pane")
+        self._text = Text()
         self._samples: Sequence[Sample] = ()
         self.held_step: int | None = None
         self.are_answers = False  # Or each carries on from its prompt.
 
     def compose(self) -> ComposeResult:
-        yield Text()
+        yield self._text
 
     def show(self, samples: Sequence[Sample]) -> None:
         self._samples = samples
-        text = self.query_one(Text)
         if not samples:
             self.border_title, self.border_subtitle = "Sample", None
-            text.show(plain("The model's own words will appear here as it learns.", MUTED))
+            self._text.show(plain("The model's own words will appear here as it learns.", MUTED))
             return
         index = self._index()
         sample = samples[index]
         self.border_title = f"Sample at step {sample.step:,}"
         self.border_subtitle = plain(f"[ earlier · {index + 1} of {len(samples)} · later ]")
         prompt = sample.prompt + "\n" * self.are_answers
-        text.show(plain(prompt, "bold $primary") + plain(sample.text))
+        self._text.show(plain(prompt, "bold $primary") + plain(sample.text))
 
     def step(self, by: int) -> None:
         index = max(0, self._index() + by)

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from rich.cells import cell_len
 from textual import events
 
-from mlxgpt.tui.widgets.painted import Line, Painted, Span
+from mlxgpt.tui.widgets.painted import Line, Painted, Span, line_width
 
 PAGES = ("runs", "launch", "train", "chat", "inspect")
 
@@ -27,7 +26,7 @@ class TopBar(Painted):
                 line.append((f"{number} {name.title()}".center(_TAB_WIDTH), "foreground-muted"))
         hints = [("^p", "bold accent"), (" Commands  ", "foreground-muted")] if width > 90 else []
         hints += [("?", "bold accent"), (" Help ", "foreground-muted")]
-        gap = width - sum(cell_len(text) for text, _ in line + hints)
+        gap = width - line_width(line + hints)
         return [[*line, (" " * gap, ""), *hints]]
 
     async def on_click(self, event: events.Click) -> None:

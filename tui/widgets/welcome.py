@@ -16,11 +16,15 @@ _LOGO = """\
 class Welcome(Vertical):
     BINDINGS = [Binding("up,down", "app.focus_next", "Other button", show=False)]
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.demo = Button("Train the demo model", "primary", action="screen.demo", compact=True)
+
     def compose(self) -> ComposeResult:
         with VerticalGroup():
             yield Text(_LOGO, id="logo")
             yield Text("Train a language model, watch it learn, then talk to it.", classes="lead")
-            yield Button("Train the demo model", "primary", action="screen.demo", compact=True)
+            yield self.demo
             yield Text("On built-in text, in about a minute. Nothing to download.", classes="hint")
             yield Button("Use my own data", action="app.switch_mode('launch')", compact=True)
             yield Text("Train from scratch, or fine-tune an existing model.", classes="hint")
