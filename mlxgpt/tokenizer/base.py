@@ -99,7 +99,7 @@ class Tokenizer(ABC):
         """
         from mlxgpt.tokenizer.plain_template import plain_template
 
-        if self.has_chat_template and self._chat.turn_end_id in self.end_ids:
+        if self.has_chat_template and self._chat.closes_with_end_token:
             return self
         other = copy.copy(self)
         other.chat_template = plain_template(self)

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from mlxgpt.errors import InputError
@@ -14,7 +15,9 @@ from mlxgpt.tokenizer.guard import Guard
 from mlxgpt.tokenizer.template import ChatTemplate
 from mlxgpt.tokenizer.turns import Render, assistant_spans, shared_length
 
-_PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "\U000f0000"}]
+_QUESTION, _ANSWER = "\U000f0000", "\U000f0001"
+_ASKING = {"role": "user", "content": _QUESTION}
+_PROBE = [_ASKING, {"role": "assistant", "content": _ANSWER}, _ASKING]
 
 
 class ChatFormat:
@@ -29,17 +32,37 @@ class ChatFormat:
 
     @cached_property
     def turn_end_id(self) -> int | None:
-        """The special token with which the template closes an answer."""
-        with suppress(InputError):  # A broken template is reported when a chat needs it.
-            after = self._render(None, _PROBE, False).partition(_PROBE[1]["content"])[2]
-            if closing := self.spellings.search(after):
-                return self._tokenizer.special_ids[closing[0]]
-        return None
+        """The special token at which an answer is over."""
+        at_the_end, between_turns = self._closings
+        # A known end token may come second, or, in a template with no closing, open the next turn.
+        known = (i for i in between_turns if i in self._tokenizer.end_ids)
+        return next(
+            chain((i for i in known if i in at_the_end or not at_the_end), at_the_end), None
+        )
+
+    @property
+    def closes_with_end_token(self) -> bool:
+        return any(i in self._tokenizer.end_ids for i in chain(*self._closings))
+
+    @cached_property
+    def _closings(self) -> tuple[list[int], list[int]]:
+        """The special tokens that follow a last answer, and those that follow an earlier one."""
+        try:
+            last, earlier = (self._render(None, _PROBE[:count], False) for count in (2, 3))
+        except InputError:  # A broken template is reported when a chat needs it.
+            return [], []
+        return self._specials_after_answer(last), self._specials_after_answer(earlier)
+
+    def _specials_after_answer(self, text: str) -> list[int]:
+        after = text.partition(_ANSWER)[2].partition(_QUESTION)[0]
+        return [self._tokenizer.special_ids[token] for token in self.spellings.findall(after)]
 
     @cached_property
     def _endings(self) -> re.Pattern[str]:
-        stop_ids = self._tokenizer.stop_ids
-        return _any_of([token for token, i in self._tokenizer.special_ids.items() if i in stop_ids])
+        ids, between_turns = set(self._tokenizer.stop_ids), self._closings[1]
+        if self.turn_end_id not in (None, *between_turns):  # Earlier answers close another way.
+            ids.update(between_turns[:1])
+        return _any_of([token for token, i in self._tokenizer.special_ids.items() if i in ids])
 
     def encode_prompt(self, messages: Sequence[Message], tools: Tools) -> list[int]:
         guard, messages, render = self._prepare(messages, tools)
@@ -57,9 +80,10 @@ class ChatFormat:
         for start, end in spans:
             first, last = tokens_before(start), tokens_before(end)
             scored[first:last] = [True] * (last - first)
-        if spans and messages[-1]["role"] == "assistant" and self.turn_end_id is None:
-            # The template has no end token, and without one the model would never stop.
-            return [*ids[:last], self._tokenizer.end_id], [*scored[:last], True]
+        if messages[-1]["role"] == "assistant" and not self._endings.search(text, start, end):
+            # The template leaves the last answer open, so the model would not learn to stop.
+            closing = self._tokenizer.end_id if self.turn_end_id is None else self.turn_end_id
+            return [*ids[:last], closing], [*scored[:last], True]
         return ids, scored
 
     def _prepare(

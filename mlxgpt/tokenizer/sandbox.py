@@ -5,6 +5,7 @@ Every step that can repeat or build a value reports to the meter of the renderin
 
 import functools
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -47,8 +48,8 @@ class _Meter:
 
     def charge(self, size: int) -> None:
         self.step()
-        self.allow(size)
         self._left -= size
+        self.allow(0)
 
 
 _meter: ContextVar[_Meter] = ContextVar("meter")
@@ -64,7 +65,12 @@ def _size(value: Any) -> int:
 
 
 def _built(value: Any) -> Any:
-    _meter.get().charge(_size(value))
+    _meter.get().allow(_size(value))  # A short list can hold one long value many times.
+    return _copied(value)
+
+
+def _copied(value: Any) -> Any:
+    _meter.get().charge(sys.getsizeof(value))
     return value
 
 
@@ -126,7 +132,7 @@ class _Instrument(NodeTransformer):
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        return self._through("_built", node) if isinstance(node.arg, nodes.Slice) else node
+        return self._through("_copied", node) if isinstance(node.arg, nodes.Slice) else node
 
     def visit_List(self, node: nodes.Expr) -> nodes.Node:
         self.generic_visit(node)
@@ -147,7 +153,7 @@ class MeteredEnvironment(ImmutableSandboxedEnvironment):
         super().__init__(optimized=False, **options)
         offered: dict[str, Any] = {**self.filters, **filters}
         self.filters = {name: _metered_filter(name, f) for name, f in offered.items()}
-        self.filters.update(_stepped=_stepped, _joined=_joined, _built=_built)
+        self.filters.update(_stepped=_stepped, _joined=_joined, _built=_built, _copied=_copied)
         del self.globals["lipsum"]
 
     def load_metered(self, source: str) -> Template:

@@ -13,6 +13,8 @@ from mlxgpt.tokenizer.base import Message
 
 Render = Callable[[Sequence[Message], bool], str]  # The flag asks for the assistant's header.
 
+_LOST = "the chat template leaves no way to tell the answers from the rest of this conversation"
+
 
 def assistant_spans(
     text: str, messages: Sequence[Message], render: Render, endings: re.Pattern[str], mark: str
@@ -23,8 +25,11 @@ def assistant_spans(
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             start = layout.answer_start(index)
-            ending = endings.search(text, start, layout.ends.get(index + 1, len(text)))
-            end = ending.end() if ending else max(start, layout.ends.get(index, start))
+            end = max(start, layout.ends.get(index, start))
+            if ending := endings.search(text, end, layout.ends.get(index + 1, len(text))):
+                end = ending.end()
+            if start < layout.ends.get(index + 1, end) < end:
+                raise InputError(_LOST)  # The next message lies inside this one.
             _require_tool_calls(message, text[start:end])
             spans.append((start, end))
     return spans
@@ -51,6 +56,8 @@ class _Layout:
     def _message_ends(self) -> dict[int, int]:
         """Where each message ends in the text. Empty if the marks changed what the template did."""
         parts = self._render(self._marked, False).split(self._mark)
+        if len(parts) == 1 and any(map(_words, self._messages)):
+            raise InputError("the chat template leaves out the text of the messages")
         if "".join(parts[::2]) != self._text:
             return {}
         places = accumulate(map(len, parts[::2]))
@@ -66,7 +73,7 @@ class _Layout:
         prompt = self._render(self._messages[:index], True)
         start = shared_length(prompt, self._text)
         if prompt[start:].strip():
-            raise InputError("the answers cannot be found in what the chat template makes of this")
+            raise InputError(_LOST)
         return start
 
     def _after_lead_in(self, index: int, place: int) -> int:

@@ -272,3 +272,47 @@ def test_missing_parts_are_named(tmp_path):
     (tmp_path / "generation_config.json").unlink()
     with pytest.raises(InputError, match="no end token"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("closing", "last", "scored"),
+    [
+        ("<|system|><|endoftext|>", "", "<|system|><|endoftext|>"),  # The end token comes second.
+        ("<|end|>", "<|endoftext|>", "<|end|>"),  # Only the whole chat gets the declared one.
+    ],
+)
+def test_the_token_that_ends_a_turn_is_told_from_its_neighbours(tmp_path, closing, last, scored):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}" + closing + "{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt else '" + last + "' }}"
+    )
+    (write_family(tmp_path, "phi3", chat_template=template) / "generation_config.json").unlink()
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.with_chat_template() is tokenizer
+    assert scored_runs(tokenizer, conversation("a", "b", "c", "d")) == ["b" + scored, "d" + scored]
+
+
+def test_a_template_whose_answers_end_where_the_user_begins(tmp_path):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    tokenizer = family(tmp_path, "phi3", chat_template=template, eos_token="<|user|>")
+    assert scored_runs(tokenizer, conversation("a", "b", "c", "d")) == ["b<|user|>", "d<|user|>"]
+
+
+def test_a_template_that_closes_only_the_last_answer_with_the_end_token(tmp_path):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{{ eos_token if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt }}"
+    )
+    (write_family(tmp_path, "phi3", chat_template=template) / "generation_config.json").unlink()
+    runs = scored_runs(load_tokenizer(tmp_path), conversation("a", "b", "c", "d"))
+    assert runs == ["b<|end|>", "d<|endoftext|>"]
+
+
+def test_a_template_that_loses_the_text_is_refused(tmp_path):
+    template = "{% for m in messages %}{{ m.content[0].text }}{% endfor %}"
+    with pytest.raises(InputError, match="leaves out the text"):
+        family(tmp_path, "phi3", chat_template=template).encode_example(conversation("a", "b"))
