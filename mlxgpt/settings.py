@@ -60,7 +60,8 @@ class RunSettings(DataSettings):
     average: float | None = option(
         None, "Use a running average of the weights over this share of the run.", ge=0, le=1
     )
-    dropout: float | None = option(None, "Dropout of attention and block outputs.", ge=0, lt=1)
+    dropout: float | None = option(None, "Dropout of the embedding and block outputs.", ge=0, lt=1)
+    attention_dropout: float = option(0.0, "Dropout of attention weights.", ge=0, lt=1)
     layer_drop: float = option(0.0, "Chance that a row skips a layer.", ge=0, lt=1)
     label_smoothing: float = option(0.0, "Target mass spread over all tokens.", ge=0, lt=1)
     orthogonal_gradients: bool = option(False, "Drop each gradient's part along its weight.")

@@ -26,7 +26,7 @@ _PEER = "plain mlx.nn"
 _GPT2_VOCABULARY = 50_304
 _STEPS_PER_REPEAT = 5
 
-Step = Callable[[], Any]  # Builds one step, and returns the arrays that finish it.
+Step = Callable[[bool], Any]  # Builds a step, starts it if told to, and returns its arrays.
 
 
 def measure(quick: bool) -> Iterator[Measurement]:
@@ -49,8 +49,8 @@ def _compare(preset: PresetName, rows: int, vocab_size: int, quick: bool) -> Ite
     batches = Windows(ids, ids[:0], rows, arch.context, seed=0)
     name = f"{preset}, {rows} × {arch.context} tokens"
 
-    ours, our_peak = _warmed(lambda: _our_step(arch, settings, batches))
     theirs, their_peak = _warmed(lambda: _plain_step(arch, batches))
+    ours, our_peak = _warmed(lambda: _our_step(arch, settings, batches))
     seconds = alternate({"ours": _repeated(ours), "theirs": _repeated(theirs)}, 3 if quick else 7)
     tokens = _STEPS_PER_REPEAT * rows * arch.context
     our_rates = rates(tokens, seconds["ours"])
@@ -58,7 +58,7 @@ def _compare(preset: PresetName, rows: int, vocab_size: int, quick: bool) -> Ite
     note = f"AdamW on both sides; {share:.0%} of a large matrix product's FLOP/s"
     yield Measurement(name, "tokens/s", our_rates, _PEER, rates(tokens, seconds["theirs"]), note)
     yield Measurement(f"{name}: peak memory", "bytes", [our_peak], _PEER, [their_peak])
-    counts = [count_dispatches(step()) for step in (ours, theirs)]
+    counts = [count_dispatches(step(False)) for step in (ours, theirs)]
     yield Measurement(f"{name}: a step", "dispatches", counts[:1], _PEER, counts[1:])
 
 
@@ -67,16 +67,24 @@ def _our_step(arch: Architecture, settings: TrainSettings, batches: Windows) -> 
     plan = plan_memory(network, settings, batches.largest_shape)
     stepper = Stepper(network, settings, plan, Team())
 
-    def step() -> Any:
-        index = next(steps)
-        return stepper.build(batches.train(index), index, 1e-4), stepper.state
+    def step(start: bool) -> Any:
+        index, make = next(steps), stepper.advance if start else stepper.build
+        return make(batches.train(index), index, 1e-4), stepper.state
 
     return step
 
 
 def _plain_step(arch: Architecture, batches: Windows) -> Step:
     step, feed = plain_training_step(arch), map(batches.train, count())
-    return lambda: step(mx.array((batch := next(feed)).inputs), mx.array(batch.targets))
+
+    def plain(start: bool) -> Any:
+        batch = next(feed)
+        arrays = step(mx.array(batch.inputs), mx.array(batch.targets))
+        if start:
+            mx.async_eval(arrays)
+        return arrays
+
+    return plain
 
 
 def _warmed(make: Callable[[], Step]) -> tuple[Step, int]:
@@ -94,7 +102,7 @@ def _warmed(make: Callable[[], Step]) -> tuple[Step, int]:
 def _repeated(step: Step) -> Callable[[], None]:
     def run() -> None:
         for _ in range(_STEPS_PER_REPEAT):
-            mx.async_eval(step())
+            step(True)
         mx.synchronize()
 
     return run

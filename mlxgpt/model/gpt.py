@@ -93,7 +93,7 @@ class Attention(nn.Module):
                 scale=scale,
                 documents=documents,
                 window=window,
-                dropout=shared.mode.dropout,
+                dropout=shared.mode.attention_dropout,
             )
         if shared.trace and shared.trace.with_attention:
             weights = metal.attention_weights(q, k, scale=scale, documents=documents, window=window)
@@ -101,18 +101,22 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(0, 2, 1, 3).flatten(2))
 
 
+def recomputes_gate(arch: Architecture) -> bool:
+    """A wide gate's intermediates are most of a block's memory, and cheap to make again."""
+    return arch.gated and arch.mlp_width > 1024
+
+
 class MLP(nn.Module):
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.gated = arch.gated
+        self.gated, self.lean = arch.gated, recomputes_gate(arch)
         self.activation = arch.activation
         self.up = nn.Linear(arch.width, arch.mlp_width * (1 + arch.gated), bias=arch.mlp_bias)
         self.down = nn.Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
 
     def __call__(self, x: mx.array) -> mx.array:
-        # A gate's intermediates are most of a block's memory, and cost little to make again.
         finish = (
-            recomputed(self.down, self._finish) if self.training and self.gated else self._finish
+            recomputed(self.down, self._finish) if self.training and self.lean else self._finish
         )
         return finish(self.up(x))
 

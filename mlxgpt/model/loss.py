@@ -4,11 +4,12 @@
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
+from mlxgpt import cpu_math, machine
 from mlxgpt.model.network import Network
 
 LOGITS_PER_CHUNK = 2**26
@@ -16,13 +17,17 @@ LOGITS_PER_CHUNK = 2**26
 
 def token_losses(logits: mx.array, targets: mx.array, smoothing: float = 0.0) -> mx.array:
     """Float32 loss in nats at each position; zero where unscored."""
-    if mx.default_device() == mx.cpu:
-        logits = logits.astype(mx.float32)  # MLX's CPU path reduces in the logits' dtype.
     classes = mx.maximum(targets, 0)
-    losses = mx.fast.cross_entropy(logits, classes)
+    if machine.backend() == "cpu":
+        logits = logits.astype(mx.float32)
+        logits = logits - mx.stop_gradient(logits.max(-1, keepdims=True))
+        losses = mx.log(cast(mx.array, cpu_math.exp(logits)).sum(-1)) - _chosen(logits, classes)
+    else:
+        losses = mx.fast.cross_entropy(logits, classes)
     if smoothing:
-        chosen = mx.take_along_axis(logits, classes[..., None], -1).squeeze(-1).astype(mx.float32)
-        losses = losses + smoothing * (chosen - logits.astype(mx.float32).mean(-1))
+        losses = losses + smoothing * (
+            _chosen(logits, classes) - logits.astype(mx.float32).mean(-1)
+        )
     return mx.where(targets >= 0, losses, 0)
 
 
@@ -76,6 +81,10 @@ def training_loss(
 
 def chunk_rows(vocab_size: int) -> int:
     return max(LOGITS_PER_CHUNK // vocab_size // 64 * 64, 1)
+
+
+def _chosen(logits: mx.array, classes: mx.array) -> mx.array:
+    return mx.take_along_axis(logits, classes[..., None], -1).squeeze(-1).astype(mx.float32)
 
 
 def _chunks(network: Network, count: int) -> Iterator[slice]:

@@ -38,6 +38,7 @@ class TrainingMode:
     """Applies only while `network.training` is set."""
 
     dropout: float = 0.0
+    attention_dropout: float = 0.0
     layer_drop: float = 0.0
     checkpointing: bool = False
 

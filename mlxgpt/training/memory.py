@@ -7,7 +7,9 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxgpt import machine
+from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
+from mlxgpt.model.gpt import recomputes_gate
 from mlxgpt.model.loss import chunk_rows
 from mlxgpt.model.network import Network
 from mlxgpt.settings import RunSettings
@@ -26,6 +28,7 @@ class MemoryPlan:
     parameters: int
     trainable_parameters: int
     estimated_bytes: int
+    working_bytes: int  # The part that is not weights or optimizer state.
     limit_bytes: int
     tokens_per_pass: int
     checkpointing: bool
@@ -83,6 +86,7 @@ def plan_memory(
         parameters=max(network.architecture.parameters, costs.trained),
         trainable_parameters=costs.trained,
         estimated_bytes=needed(rows_per_pass),
+        working_bytes=needed(rows_per_pass) - costs.frozen - costs.state,
         limit_bytes=limit,
         tokens_per_pass=rows_per_pass * length,
         checkpointing=checkpointing,
@@ -119,14 +123,21 @@ class _Costs:
 
     def _activations(self, tokens: int, checkpointing: bool) -> float:
         arch, dropout = self.arch, bool(self.settings.dropout)
-        qkv, mlp = sum(arch.qkv_widths), arch.mlp_width * (2 + arch.gated)
+        qkv, mlp = sum(arch.qkv_widths), arch.mlp_width * _mlp_copies(arch)
         block = (4 + dropout) * arch.width + 2 * qkv + arch.qkv_widths[0] + mlp
         # MLX's fused attention keeps no scores; dropout and the CPU do without it.
-        if dropout or machine.backend() == "cpu":
-            block += (1 + dropout) * arch.heads * self.length
+        if self.settings.attention_dropout:
+            block += 2 * arch.heads * self.length
+        elif machine.backend() == "cpu":
+            block += arch.heads * self.length
         kept = self.backward_layers * (2 * arch.width if checkpointing else block)
         return self.entry * tokens * (kept + (2 if checkpointing else 1) * block)
 
     def _head(self, tokens: int) -> float:
         rows = min(tokens, chunk_rows(self.arch.vocab_size))
         return 2 * self.entry * rows * self.arch.vocab_size + (4 + self.entry) * self.trained_head
+
+
+def _mlp_copies(arch: Architecture) -> int:
+    """How many MLP-wide tensors a block keeps for its backward pass."""
+    return 5 if arch.gated and not recomputes_gate(arch) else 3

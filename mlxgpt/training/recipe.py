@@ -16,7 +16,7 @@ from mlxgpt.validation import explain_invalid
 LEAST_TOKENS = 40
 _MOST_CHARACTERS_FOR_CHAR = 2_000_000  # Past this, word pieces learn more in the same time.
 _MOST_CHAR_VOCABULARY = 16_384
-_MOST_EPOCHS = 12  # With dropout, about where a small corpus stops giving.
+_MOST_EPOCHS = 7  # With dropout, about where a small corpus stops giving.
 _LEAST_STEPS = 150
 
 
@@ -115,4 +115,4 @@ def _architecture(settings: TrainSettings, vocab_size: int) -> Architecture:
 
 def _dropout(epochs: float) -> float:
     """None while the data is new; more the more often it is repeated."""
-    return 0.0 if epochs < 4 else round(min(0.06 * math.log2(epochs), 0.3), 2)
+    return 0.0 if epochs < 3 else round(min(0.1 * math.log2(epochs / 2), 0.4), 2)

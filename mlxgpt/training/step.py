@@ -1,6 +1,7 @@
 """One training step: forward, backward and update, compiled, and never waiting on the host."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -26,6 +27,16 @@ class Score(NamedTuple):
     count: float = 0.0
 
 
+@contextmanager
+def _queueing_up_to(memory_bytes: int) -> Iterator[None]:
+    """MLX allocates as it queues work, far ahead of the device. Past this it waits instead."""
+    before = mx.set_memory_limit(memory_bytes)
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(before)
+
+
 class Stepper:
     """Owns the float32 weights and the optimizer's state. The network only borrows them."""
 
@@ -40,7 +51,10 @@ class Stepper:
         self._network, self._settings, self._plan, self._team = network, settings, plan, team
         self._dtype = compute_dtype(settings)
         self._network.training_mode = TrainingMode(
-            settings.dropout or 0.0, settings.layer_drop, plan.checkpointing
+            settings.dropout or 0.0,
+            settings.attention_dropout,
+            settings.layer_drop,
+            plan.checkpointing,
         )
         weights = trained_weights(self._network)
         self._stacks = plan_stacks(weights)
@@ -56,6 +70,7 @@ class Stepper:
             x for name, x in tree_flatten(self._network.parameters()) if name not in self._blanks
         ]
         mx.eval(self.state, frozen)
+        self._memory_ceiling = mx.get_active_memory() + plan.working_bytes
         self._whole_step = machine.compiled(self._step)
         self._add_pass = machine.compiled(self._accumulate)
         self._apply = machine.compiled(self._optimizer.update)
@@ -63,8 +78,9 @@ class Stepper:
 
     def advance(self, batch: Batch, step: int, learning_rate: float) -> tuple[mx.array, mx.array]:
         """Starts an update, and returns its loss and gradient norm without waiting for them."""
-        results = self.build(batch, step, learning_rate)
-        mx.async_eval(self.state, results)
+        with _queueing_up_to(self._memory_ceiling):
+            results = self.build(batch, step, learning_rate)
+            mx.async_eval(self.state, results)
         return results
 
     def build(self, batch: Batch, step: int, learning_rate: float) -> tuple[mx.array, mx.array]:
@@ -92,7 +108,8 @@ class Stepper:
             count += batch.scored
             for part in self._team.share(batch).split(self._plan.tokens_per_pass):
                 waiting.append(self._score_pass(weights, feed_of(part)))
-                mx.async_eval(waiting[-1])
+                with _queueing_up_to(self._memory_ceiling):
+                    mx.async_eval(waiting[-1])
                 while len(waiting) > 1:
                     more, hits = waiting.pop(0)
                     loss, correct = loss + float(more), correct + float(hits)

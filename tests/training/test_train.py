@@ -100,6 +100,7 @@ def plain_run(tmp_path_factory):
         {"clip_norm": 0},
         {"average": 0.5},
         {"dropout": 0.2},
+        {"attention_dropout": 0.2},
         {"layer_drop": 0.3},
         {"label_smoothing": 0.2},
         {"orthogonal_gradients": True},
