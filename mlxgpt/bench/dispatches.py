@@ -40,7 +40,8 @@ def count_bytes(function: Callable[..., Any], *inputs: mx.array) -> int:
     """Bytes that `function` reads and writes, if neighbouring elementwise operations all fuse.
 
     It is traced, not run, and must return an array or a list of them. Any state that it changes is
-    left holding placeholders, so give it state that can be thrown away.
+    left holding placeholders, so give it state that can be thrown away. MLX cannot trace
+    a function that has a custom gradient in this way.
     """
     records: list[dict[str, Any]] = []
     mx.export_function(records.append, function, *inputs)
