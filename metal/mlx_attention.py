@@ -1,10 +1,8 @@
 """Attention on MLX's own ops, and what is known of when they are fused."""
 
-import math
-from typing import cast
-
 import mlx.core as mx
 
+from mlxgpt import cpu_math
 from mlxgpt.machine import backend
 from mlxgpt.metal.mask import Mask
 
@@ -36,7 +34,7 @@ def plain_attention(
     if backend() != "cpu" or q.dtype != mx.float32:
         return mix(mx.softmax(scores, axis=-1, precise=True), v)
     best = mx.stop_gradient(scores.max(axis=-1, keepdims=True))
-    powers = cast(mx.array, _cpu_exp(scores - best))
+    powers = cpu_math.exp(scores - best)
     return mix(powers, v) / powers.sum(axis=-1, keepdims=True)
 
 
@@ -65,17 +63,6 @@ def _in_blocks(
         ids, end = None if documents is None else documents[:, seen], seen.stop
         results.append(plain_attention(block, k[:, :, seen], v[:, :, seen], scale, mask, ids))
     return mx.concatenate(results, axis=2)
-
-
-@mx.custom_function
-def _cpu_exp(x: mx.array) -> mx.array:
-    """On Linux the C library's `pow` takes a third of the time of MLX's own `exp`."""
-    return mx.power(math.e, x)
-
-
-@_cpu_exp.vjp
-def _cpu_exp_gradient(_: mx.array, cotangent: mx.array, result: mx.array) -> mx.array:
-    return cotangent * result
 
 
 def _grouped(x: mx.array, shared: mx.array) -> mx.array:

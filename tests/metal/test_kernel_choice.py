@@ -76,9 +76,12 @@ def test_first_use_inside_a_gradient_leaves_the_random_state_alone(gpu, checks):
 
 
 def test_first_use_while_compiling(gpu):
-    step = mx.compile(mx.grad(lambda x: (norm(x) * X).sum()))
+    weights = random(*X.shape, seed=1)
+    step = mx.compile(mx.grad(lambda x: (norm(x) * weights).sum()))
     if ON_GPU:
-        assert_close(step(X), mx.grad(lambda x: (plain_norm(x, None, 1e-5) * X).sum())(X), 1e-4)
+        assert_close(
+            step(X), mx.grad(lambda x: (plain_norm(x, None, 1e-5) * weights).sum())(X), 1e-4
+        )
     else:  # The CPU checker cannot be compiled, so the trace ends just after the self-check.
         with pytest.raises(ValueError, match="eval an array during"):
             step(X)
