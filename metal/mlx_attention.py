@@ -1,5 +1,7 @@
 """Attention on MLX's own ops, and what is known of when they are fused."""
 
+from typing import cast
+
 import mlx.core as mx
 
 from mlxgpt import cpu_math
@@ -34,7 +36,7 @@ def plain_attention(
     if backend() != "cpu" or q.dtype != mx.float32:
         return mix(mx.softmax(scores, axis=-1, precise=True), v)
     best = mx.stop_gradient(scores.max(axis=-1, keepdims=True))
-    powers = cpu_math.exp(scores - best)
+    powers = cast(mx.array, cpu_math.exp(scores - best))
     return mix(powers, v) / powers.sum(axis=-1, keepdims=True)
 
 
