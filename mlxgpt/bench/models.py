@@ -79,9 +79,9 @@ def write_random_model(folder: Path, shape: str | Architecture, bits: int | None
 
 def write_tokenizer(folder: Path, vocab_size: int) -> None:
     """Byte-level BPE with a chat template. Its merges spell all short lower-case words."""
-    from tokenizers.pre_tokenizers import ByteLevel
+    from mlxgpt.tokenizer.byte_level import spell
 
-    pieces = [*_SPECIALS, *sorted(ByteLevel.alphabet())]
+    pieces = [*_SPECIALS, *sorted(spell(bytes(range(256))))]
     spellings = (
         start + "".join(letters)
         for length in itertools.count(1)
