@@ -22,8 +22,8 @@ def measure(quick: bool) -> Iterator[Measurement]:
     on_gpu = machine.backend() != "cpu"
     roomy = on_gpu and machine.memory_limit() >= _MEMORY_FOR_THE_LARGER_SHAPE
     shape = "Qwen2.5-0.5B" if roomy else "SmolLM2-135M"
-    count, median = ((32 if quick else 128), 200) if on_gpu else ((8 if quick else 16), 48)
-    vocabulary, repeats = SHAPES[shape].vocab_size, 1 if quick else 3
+    count, median = ((32 if quick else 320), 200) if on_gpu else ((8 if quick else 16), 48)
+    vocabulary, repeats = SHAPES[shape].vocab_size, 1 if quick else 2
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(Path(folder, "whole"), shape)
         chats = Work(model, made_up_examples(count, median, 0.6, vocabulary), 4, repeats)
@@ -33,7 +33,7 @@ def measure(quick: bool) -> Iterator[Measurement]:
             long = Work(model, made_up_examples(8, 2000, 0, vocabulary), 1, repeats)
             yield from compare(f"LoRA, {shape}, 2,000-token examples", long, ["mlx-lm"])
             packed = write_random_model(Path(folder, "packed"), shape, bits=4)
-            fewer = replace(chats, model=packed, examples=chats.examples[:48])
+            fewer = replace(chats, model=packed, examples=chats.examples[:24])
             yield from compare(f"LoRA, {shape} in 4 bits, chats", fewer, ["mlx-lm"])
 
 
