@@ -1,6 +1,7 @@
 """Fused operations: our Metal kernels where they are proved and faster, else MLX's own."""
 
 from mlxgpt.metal.attend import attention, attention_weights
+from mlxgpt.metal.cached import cached_attention
 from mlxgpt.metal.dispatch import KernelChoice, kernels_used, use_kernels
 from mlxgpt.metal.drop import dropout
 from mlxgpt.metal.norm import add_rms_norm, rms_norm
@@ -17,6 +18,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_weights",
+    "cached_attention",
     "dropout",
     "forward_only",
     "kernels_used",

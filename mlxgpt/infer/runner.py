@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlxgpt.infer.streamline import streamline
 from mlxgpt.machine import backend, compiled
 from mlxgpt.metal.launch import power_of_two
 from mlxgpt.model.cache import AlignedStep, KVCache, Layers, RaggedStep
@@ -53,11 +54,16 @@ def read_all(runner: Runner, cache: Cache, ids: Sequence[int]) -> None:
 
 
 class CachedRunner:
-    """Runs our own model definition. On a GPU, a step replays one compiled graph."""
+    """Runs our own model definition. On a GPU, a step replays one compiled graph.
+
+    It takes the network for its own, and may change its layers.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self.fixed_shapes = backend() != "cpu"
+        if self.fixed_shapes:
+            streamline(network)
         self._compiled_step = compiled(partial(_ragged_logits, network))
 
     def new_cache(self) -> KVCache:

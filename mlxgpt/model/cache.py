@@ -6,9 +6,7 @@ from typing import Self
 
 import mlx.core as mx
 
-from mlxgpt.machine import backend
-from mlxgpt.metal import attention
-from mlxgpt.metal.mlx_attention import SHORT_QUERIES
+from mlxgpt.metal import attention, cached_attention
 
 Layers = list[tuple[mx.array, mx.array]]  # Keys and values, each (rows, kv_heads, capacity, dim).
 
@@ -114,7 +112,6 @@ class RaggedStep:
         self.layers = layers
         self._lengths = lengths
         self._places = (lengths[:, None] + mx.arange(width))[:, None, :, None]  # (B, 1, T, 1)
-        self._masks: dict[int | None, mx.array] = {}
 
     def positions(self, length: int) -> mx.array:
         return self._lengths
@@ -127,34 +124,4 @@ class RaggedStep:
         keys = mx.put_along_axis(keys, self._places, k, axis=2)
         values = mx.put_along_axis(values, self._places, v, axis=2)
         self.layers[layer] = keys, values
-
-        rows, heads, width, dim = q.shape
-        fold = heads // k.shape[1] if _folds(width, heads // k.shape[1]) else 1
-        queries = q.reshape(rows, heads // fold, fold * width, dim)
-        if window not in self._masks:
-            self._masks[window] = self._mask(queries, keys.shape[2], window, fold)
-        attended = mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask=self._masks[window]
-        )
-        return attended.reshape(q.shape)
-
-    def _mask(self, queries: mx.array, capacity: int, window: int | None, fold: int) -> mx.array:
-        behind = mx.tile(self._places, (1, 1, fold, 1)) - mx.arange(capacity)
-        seen = (behind >= 0) & (behind < (window or capacity))
-        if backend() == "cuda":  # It would convert booleans again in every layer.
-            return mx.where(seen, 0, mx.array(mx.finfo(queries.dtype).min, queries.dtype))
-        rows, heads, width, _ = queries.shape
-        if rows > 1 and width <= SHORT_QUERIES:
-            # Metal would copy a mask that is broadcast over heads but not rows in every layer.
-            seen = mx.repeat(seen, heads, axis=1)
-        return seen
-
-
-def _folds(width: int, group: int) -> bool:
-    """Whether heads that share keys must pose as more queries for MLX's attention to stay fused.
-
-    CUDA takes a mask only with several queries. Metal takes few queries only in small groups.
-    """
-    if backend() == "metal":
-        return width <= SHORT_QUERIES and width * group > 32
-    return width == 1
+        return cached_attention(q, keys, values, self._lengths, scale=scale, window=window)

@@ -7,7 +7,7 @@ from mlxgpt import machine
 @pytest.fixture(params=["cpu", "metal", "cuda"])
 def any_backend(request, monkeypatch):
     """Takes each back end's branches (fixed shapes, padding, masks) on the device that is here."""
-    for module in ("mlxgpt.infer.runner", "mlxgpt.model.cache"):
+    for module in ("mlxgpt.infer.runner", "mlxgpt.infer.streamline", "mlxgpt.metal.cached"):
         monkeypatch.setattr(f"{module}.backend", lambda: request.param)
 
 
