@@ -10,7 +10,8 @@ class Preset:
     summary: str
     layers: int
     width: int
-    head_dim: int
+    heads: int
+    mlp_width: int
     context: int
     batch_size: int
     vocab_size: int  # The ceiling for BPE.
@@ -23,43 +24,46 @@ class Preset:
 
 PRESETS: dict[PresetName, Preset] = {
     "tiny": Preset(
-        "2 × 128: seconds on a CPU",
+        "2 × 96: seconds on a CPU",
         layers=2,
-        width=128,
-        head_dim=64,
+        width=96,
+        heads=4,
+        mlp_width=192,
         context=64,
-        batch_size=16,
+        batch_size=12,
         vocab_size=512,
-        learning_rate=0.02,
-        weight_decay=0.0,
+        learning_rate=0.028,
+        weight_decay=0.01,
         average=0.0,
-        tokens=280_000,
+        tokens=245_760,
         least_characters=0,
     ),
     "mini": Preset(
         "3 × 128: about a minute on a CPU",
         layers=3,
         width=128,
-        head_dim=64,
-        context=128,
+        heads=4,
+        mlp_width=320,
+        context=96,
         batch_size=16,
         vocab_size=1024,
-        learning_rate=0.02,
+        learning_rate=0.025,
         weight_decay=0.01,
         average=0.05,
-        tokens=1_200_000,
+        tokens=900_000,
         least_characters=20_000,
     ),
     "small": Preset(
         "6 × 384: a book or a few, in minutes on a GPU",
         layers=6,
         width=384,
-        head_dim=64,
+        heads=6,
+        mlp_width=1024,
         context=256,
-        batch_size=32,
+        batch_size=64,
         vocab_size=4096,
-        learning_rate=0.04,
-        weight_decay=0.03,
+        learning_rate=0.05,
+        weight_decay=0.05,
         average=0.1,
         tokens=100_000_000,
         least_characters=800_000,
@@ -68,7 +72,8 @@ PRESETS: dict[PresetName, Preset] = {
         "8 × 512: a library, in hours on a GPU",
         layers=8,
         width=512,
-        head_dim=64,
+        heads=8,
+        mlp_width=1408,
         context=512,
         batch_size=64,
         vocab_size=16_384,
@@ -82,7 +87,8 @@ PRESETS: dict[PresetName, Preset] = {
         "12 × 768, GPT-2's size: gigabytes of text, in days on a GPU",
         layers=12,
         width=768,
-        head_dim=64,
+        heads=12,
+        mlp_width=2048,
         context=1024,
         batch_size=128,
         vocab_size=32_768,

@@ -75,6 +75,7 @@ class Finished:
     peak_memory_bytes: int
     device: str
     kernels: dict[str, str] = field(default_factory=dict)
+    compile_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

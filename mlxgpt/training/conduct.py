@@ -71,6 +71,7 @@ def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSigna
         tokens=end.tokens,
         val_loss=end.val_loss,
         train_seconds=end.train_seconds,
+        compile_seconds=end.compile_seconds,
         peak_memory_bytes=end.peak_memory_bytes,
         device=end.device,
         kernels=end.kernels,

@@ -12,13 +12,14 @@ def new_network(architecture: Architecture, seed: int) -> GPT:
     """Whatever writes to the residual stream or the logits starts at zero.
 
     Each block then begins as the identity and every token as equally likely, so the first steps
-    can be large. The other matrices keep MLX's uniform start, scaled by their input width.
+    can be large. The MLP's input matrix starts at twice MLX's default, near unit output variance.
     """
     with drawing_from(mx.random.key(seed)):
         network = GPT(architecture)
         weights = dict(tree_flatten(network.parameters()))
         zeroed = ("attention.out.weight", "mlp.down.weight", "output.weight")
         changed = {name: mx.zeros_like(x) for name, x in weights.items() if name.endswith(zeroed)}
+        changed |= {name: 2 * x for name, x in weights.items() if name.endswith("mlp.up.weight")}
         spread = 0.02 if architecture.tied else 1.0
         changed["embedding.weight"] = spread * mx.random.normal(weights["embedding.weight"].shape)
     network.update(tree_unflatten(changed))

@@ -37,6 +37,7 @@ class Result:
     tokens: int
     val_loss: float | None  # Over all held-out data, for the weights that the run loads.
     train_seconds: float
+    compile_seconds: float  # On a GPU, before the first step ran; not part of `train_seconds`.
     peak_memory_bytes: int
     device: str
     kernels: dict[str, str]

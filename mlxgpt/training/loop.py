@@ -64,6 +64,7 @@ class Loop:
             peak_memory_bytes=mx.get_peak_memory(),
             device=machine.device_name(),
             kernels=metal.kernels_used(),
+            compile_seconds=self._meter.compile_seconds,
         )
 
     def _take_step(self) -> None:

@@ -18,6 +18,7 @@ from mlxgpt.training.optimizer import Optimizer
 from mlxgpt.training.weights import plan_stacks, trained_weights
 
 _USABLE_SHARE = 0.85  # The estimate is only so good, and the buffer cache needs room too.
+_QUEUED_BYTES = 500 * 10**6
 _MOST_TOKENS_PER_PASS = 2**14  # Fills any GPU; more would only take memory.
 # A few seconds on the slowest Apple GPU; macOS ends work that holds the GPU for much longer.
 _MOST_METAL_FLOP_PER_PASS = 8e12
@@ -119,7 +120,10 @@ class _Costs:
         copies = (self.entry < 4) * self.entry * self.trained + accumulates * 4 * self.trained
         backward = self._activations(tokens, checkpointing) + self._head(tokens)
         update = 2 * self.entry * self.trained + 12 * self.largest_stack
-        return int(self.frozen + self.state + copies + max(backward, update))
+        working = copies + max(backward, update)
+        if machine.backend() != "cpu":  # Work queued ahead of a GPU holds its buffers too.
+            working += 0.2 * working + min(working, _QUEUED_BYTES)
+        return int(self.frozen + self.state + working)
 
     def _activations(self, tokens: int, checkpointing: bool) -> float:
         arch, dropout = self.arch, bool(self.settings.dropout)

@@ -33,10 +33,12 @@ def diverged(step: int) -> MlxgptError:
 
 
 class Meter:
-    """`seconds` counts only time spent in steps."""
+    """`seconds` counts only time spent in steps, without the compiling that precedes the first."""
 
     def __init__(self, tokens: int, seconds: float, fraction: float) -> None:
         self.tokens, self.seconds = tokens, seconds
+        self.compile_seconds = 0.0
+        self._compiles = machine.backend() != "cpu"
         self._running: deque[StartedStep] = deque()
         self._finished: list[StartedStep] = []
         self._clock: float | None = None
@@ -46,6 +48,9 @@ class Meter:
         self._clock = self._clock or time.perf_counter()
 
     def add(self, started: StartedStep) -> None:
+        if self._compiles and self._clock:  # Kernels compile as a step is queued, before it runs.
+            now = time.perf_counter()
+            self.compile_seconds, self._clock, self._compiles = now - self._clock, now, False
         self._running.append(started)
         self._wait(leave=1)
 

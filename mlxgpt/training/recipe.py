@@ -8,7 +8,7 @@ from mlxgpt import machine, teachable
 from mlxgpt.architecture import Architecture, Rope
 from mlxgpt.errors import InputError
 from mlxgpt.notices import notice
-from mlxgpt.presets import PRESETS, fitting_preset
+from mlxgpt.presets import PRESETS, Preset, fitting_preset
 from mlxgpt.settings import TrainSettings
 from mlxgpt.training.job import completed
 from mlxgpt.validation import explain_invalid
@@ -16,7 +16,7 @@ from mlxgpt.validation import explain_invalid
 LEAST_TOKENS = 40
 _MOST_CHARACTERS_FOR_CHAR = 2_000_000  # Past this, word pieces learn more in the same time.
 _MOST_CHAR_VOCABULARY = 16_384
-_MOST_EPOCHS = 7  # With dropout, about where a small corpus stops giving.
+_MOST_EPOCHS = 8  # With dropout, about where a small corpus stops giving.
 _LEAST_STEPS = 150
 
 
@@ -28,12 +28,14 @@ def with_size(settings: TrainSettings, characters: int) -> TrainSettings:
     by_pieces = settings.vocab_size or characters > _MOST_CHARACTERS_FOR_CHAR
     settings = settings.with_defaults(tokenizer="bpe" if by_pieces else "char")
     width = settings.width or preset.width
+    if width == preset.width and settings.architecture in (None, "qwen3"):
+        settings = settings.with_defaults(mlp_width=preset.mlp_width)
     return settings.with_defaults(
         vocab_size=preset.vocab_size if settings.tokenizer == "bpe" else _MOST_CHAR_VOCABULARY,
         architecture="qwen3",
         layers=preset.layers,
         width=width,
-        heads=max(width // (settings.head_dim or preset.head_dim), 1),
+        heads=_heads(width, settings.head_dim, preset),
         context=preset.context,
         validation_split=0.1,
     )
@@ -71,7 +73,7 @@ def with_budget(settings: TrainSettings, tokens: int) -> TrainSettings:
 def rate_scales(settings: TrainSettings, tied: bool) -> dict[str, float]:
     """An untied embedding's entries are near 1, far larger than a matrix's, so it moves faster."""
     if settings.optimizer == "muon":
-        return {"embedding": 0.3 if tied else 5.0, "head": 0.2, "vector": 0.5}
+        return {"embedding": 0.3 if tied else 5.0, "head": 0.15, "vector": 0.5}
     return {"embedding": 1.0 if tied else 20.0}
 
 
@@ -113,6 +115,15 @@ def _architecture(settings: TrainSettings, vocab_size: int) -> Architecture:
     )
 
 
+def _heads(width: int, head_dim: int | None, preset: Preset) -> int:
+    """Heads of 64 where the width allows, since MLX fuses attention at that size."""
+    if head_dim:
+        return max(width // head_dim, 1)
+    if width == preset.width:
+        return preset.heads
+    return next((n for n in range(width // 64, 1, -1) if width % (2 * n) == 0), 1)
+
+
 def _dropout(epochs: float) -> float:
     """None while the data is new; more the more often it is repeated."""
-    return 0.0 if epochs < 3 else round(min(0.1 * math.log2(epochs / 2), 0.4), 2)
+    return 0.0 if epochs < 3 else round(min(0.08 * math.log2(epochs / 2), 0.4), 2)

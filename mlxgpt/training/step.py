@@ -71,6 +71,9 @@ class Stepper:
         ]
         mx.eval(self.state, frozen)
         self._memory_ceiling = mx.get_active_memory() + plan.working_bytes
+        if machine.backend() == "metal":
+            # Metal queues less far ahead, and a tight limit makes it drop buffers it would reuse.
+            self._memory_ceiling = plan.limit_bytes
         self._whole_step = machine.compiled(self._step)
         self._add_pass = machine.compiled(self._accumulate)
         self._apply = machine.compiled(self._optimizer.update)
