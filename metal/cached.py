@@ -57,7 +57,7 @@ class CachedAttention(Operation):
         return "cached_attention"
 
     def expected_to_win(self) -> bool:
-        """Metal's own kernel skips masked keys. CUDA's leaves a mask to cuDNN, which starts slowly."""
+        """Metal's own kernel skips masked keys. On CUDA a mask needs cuDNN, slow to launch."""
         return backend() == "cuda"
 
     def reference(self, *inputs: Any) -> Arrays:

@@ -46,8 +46,8 @@ def measure(quick: bool) -> Iterator[Measurement]:
             yield _decoding_in_float32(random_model, tokens, repeats)
         real_model = _cached(REAL_MODEL)
         yield _quoting(real_model, repeats) if real_model else _counting(Path(scratch), repeats)
-        yield _start_to_exit(real_model or random_model, bool(real_model), repeats)
         yield _small_preset(Path(scratch), repeats)
+        yield _start_to_exit(real_model or random_model, bool(real_model), min(repeats, 3))
 
 
 def _open(folder: Path) -> list[Side]:

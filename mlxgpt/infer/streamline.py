@@ -1,4 +1,4 @@
-"""Takes work out of a decoding step, in which a GPU waits on the host for each node of the graph."""
+"""Takes nodes out of a decoding step's graph, since a GPU waits on the host for each."""
 
 import mlx.core as mx
 import mlx.nn as nn
