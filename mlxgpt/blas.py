@@ -3,8 +3,11 @@
 import ctypes
 import importlib.util
 import os
+import sys
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from mlxgpt.files import atomic_path, cache_dir
@@ -15,16 +18,40 @@ _SOURCE = Path(__file__).with_name("blas.c")
 
 def use_openblas() -> None:
     """Takes effect if MLX is imported afterwards: it binds to the first `cblas_sgemm` loaded."""
-    package = importlib.util.find_spec("scipy_openblas32")
-    if package is None or package.origin is None:
+    if (library := _library_path()) is None:
         return
     try:
         forwarder = _load_forwarder()
     except OSError as error:
         notice(f"Matrix products on the CPU will be slow, as a C compiler is needed: {error}")
         return
-    library = Path(package.origin).parent / "lib" / "libscipy_openblas.so"
     forwarder.mlxgpt_set_blas(os.fsencode(library))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For callers that bring their own threads, which OpenBLAS's would only get in the way of."""
+    if (library := _library()) is None:
+        yield
+        return
+    before = library.scipy_openblas_get_num_threads()
+    library.scipy_openblas_set_num_threads(1)
+    try:
+        yield
+    finally:
+        library.scipy_openblas_set_num_threads(before)
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    return ctypes.CDLL(str(path)) if (path := _library_path()) else None
+
+
+def _library_path() -> Path | None:
+    package = importlib.util.find_spec("scipy_openblas32")
+    if package is None or package.origin is None or sys.platform != "linux":
+        return None
+    return Path(package.origin).parent / "lib" / "libscipy_openblas.so"
 
 
 def _load_forwarder() -> ctypes.CDLL:

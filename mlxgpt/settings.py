@@ -11,6 +11,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError
+from mlxgpt.files import as_path
 from mlxgpt.settings_file import read_settings_file
 from mlxgpt.validation import as_flag, as_key, explain_invalid
 
@@ -85,7 +86,7 @@ class RunSettings(DataSettings):
     @classmethod
     def gather(cls, options: Mapping[str, Any], config: str | Path | None = None) -> Self:
         """Settings from a TOML file, with `options` laid over it."""
-        stored = read_settings_file(Path(config)) if config else {}
+        stored = read_settings_file(as_path(config, "config")) if config else {}
         if {"steps", "epochs"} & options.keys():  # One budget replaces the other.
             stored = {key: value for key, value in stored.items() if key not in ("steps", "epochs")}
         try:

@@ -61,7 +61,7 @@ def made_up_examples(
     lengths = np.rint(median * random.lognormal(0, spread, count)).clip(8, 2048).astype(int)
     return [
         (
-            [*map(int, random.integers(3, vocabulary, length))],
+            random.integers(3, vocabulary, int(length)).tolist(),
             int(length * random.uniform(0.3, 0.7)),
         )
         for length in lengths

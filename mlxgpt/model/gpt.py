@@ -1,12 +1,15 @@
 """The model: a decoder-only transformer, shaped by an `Architecture` into any supported family.
 
 B is the batch, T the tokens, C the width, H the heads and D a head's width. Q, K and V share one
-matrix, as do a gated MLP's two inputs, and each residual add is fused into the norm after it.
+matrix, as do a gated MLP's two inputs, and each residual add is fused into the norm after it,
+with its dropout. Between blocks the tokens are rows, (B T, C), which spares every product two views.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache as memoized
 from functools import partial
+from typing import NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,6 +17,7 @@ import mlx.nn as nn
 from mlxgpt import metal
 from mlxgpt.architecture import Architecture, Rope
 from mlxgpt.model.activations import activate
+from mlxgpt.model.linear import Embedding, Linear
 from mlxgpt.model.network import AttentionCache, Network, Positions, Trace, TrainingMode, recomputed
 from mlxgpt.model.randomness import drop
 
@@ -22,11 +26,21 @@ from mlxgpt.model.randomness import drop
 class _Pass:
     """What every block shares during one forward pass."""
 
+    shape: tuple[int, ...]  # (B, T)
     positions: Positions
     documents: mx.array | None
     cache: AttentionCache | None
     trace: Trace | None
     mode: TrainingMode
+    seeds: Sequence[mx.array]  # For dropout: the embedding's, then two for each block.
+
+    def dropout(self, place: int) -> "_Dropout":
+        return _Dropout(self.mode.dropout, self.seeds[place] if self.seeds else None)
+
+
+class _Dropout(NamedTuple):
+    rate: float
+    seed: mx.array | None
 
 
 class Norm(nn.Module):
@@ -44,11 +58,14 @@ class Norm(nn.Module):
             return mx.fast.layer_norm(x, self.weight, self.bias, self.eps)
         return metal.rms_norm(x, self.get("weight"), self.eps)
 
-    def after_adding(self, x: mx.array, update: mx.array | None) -> tuple[mx.array, mx.array]:
+    def after_adding(
+        self, x: mx.array, update: mx.array | None, dropout: _Dropout
+    ) -> tuple[mx.array, mx.array]:
         """The residual stream with `update` added, and that stream normed."""
         if update is not None and not self.centered:
-            return metal.add_rms_norm(update, x, self.get("weight"), self.eps)
-        x = x if update is None else x + update
+            gain, (rate, seed) = self.get("weight"), dropout
+            return metal.add_rms_norm(update, x, gain, self.eps, dropout=rate, seed=seed)
+        x = x if update is None else x + metal.dropout(update, *dropout)
         return x, self(x)
 
 
@@ -66,8 +83,8 @@ class Attention(nn.Module):
             rotation=_rotation(rope) if rope else None,
             norm_eps=arch.norm_eps if arch.qk_norm else None,
         )
-        self.qkv = nn.Linear(arch.width, sum(arch.qkv_widths), bias=arch.qkv_bias)
-        self.out = nn.Linear(arch.qkv_widths[0], arch.width, bias=arch.out_bias)
+        self.qkv = Linear(arch.width, sum(arch.qkv_widths), bias=arch.qkv_bias)
+        self.out = Linear(arch.qkv_widths[0], arch.width, bias=arch.out_bias)
         if arch.qk_norm == "rms":
             self.q_norm = Norm("rms", arch.head_dim, arch.norm_eps)
             self.k_norm = Norm("rms", arch.head_dim, arch.norm_eps)
@@ -75,7 +92,7 @@ class Attention(nn.Module):
     def __call__(self, x: mx.array, shared: _Pass) -> mx.array:
         has_gains = "q_norm" in self
         q, k, v = self.split(  # (B, H, T, D)
-            self.qkv(x),
+            mx.unflatten(self.qkv(x), 0, shared.shape),
             self.heads,
             self.kv_heads,
             positions=shared.positions,
@@ -98,7 +115,7 @@ class Attention(nn.Module):
         if shared.trace and shared.trace.with_attention:
             weights = metal.attention_weights(q, k, scale=scale, documents=documents, window=window)
             shared.trace.attention.append(weights)
-        return self.out(mixed.transpose(0, 2, 1, 3).flatten(2))
+        return self.out(mixed.transpose(0, 2, 1, 3).reshape(len(x), mixed.shape[1] * v.shape[3]))
 
 
 def recomputes_gate(arch: Architecture) -> bool:
@@ -111,8 +128,8 @@ class MLP(nn.Module):
         super().__init__()
         self.gated, self.lean = arch.gated, recomputes_gate(arch)
         self.activation = arch.activation
-        self.up = nn.Linear(arch.width, arch.mlp_width * (1 + arch.gated), bias=arch.mlp_bias)
-        self.down = nn.Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
+        self.up = Linear(arch.width, arch.mlp_width * (1 + arch.gated), bias=arch.mlp_bias)
+        self.down = Linear(arch.mlp_width, arch.width, bias=arch.mlp_bias)
 
     def __call__(self, x: mx.array) -> mx.array:
         finish = (
@@ -127,6 +144,7 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, arch: Architecture, layer: int) -> None:
         super().__init__()
+        self.layer = layer
         norm = partial(Norm, arch.norm, arch.width, arch.norm_eps)
         self.attention_norm = norm()
         self.attention = Attention(arch, layer)
@@ -140,28 +158,31 @@ class Block(nn.Module):
         self, shared: _Pass, x: mx.array, update: mx.array | None = None
     ) -> tuple[mx.array, mx.array]:
         """Takes and returns the residual stream, with an update that is yet to be added to it."""
-        x, normed = self.attention_norm.after_adding(x, update)
-        update = self._finish(self.attention(normed, shared), "attention_out_norm", shared.mode)
-        x, normed = self.mlp_norm.after_adding(x, update)
-        return x, self._finish(self.mlp(normed), "mlp_out_norm", shared.mode)
+        x, normed = self.attention_norm.after_adding(x, update, shared.dropout(2 * self.layer))
+        update = self._finish(self.attention(normed, shared), "attention_out_norm", shared)
+        x, normed = self.mlp_norm.after_adding(x, update, shared.dropout(2 * self.layer + 1))
+        return x, self._finish(self.mlp(normed), "mlp_out_norm", shared)
 
-    def _finish(self, update: mx.array, norm: str, mode: TrainingMode) -> mx.array:
+    def _finish(self, update: mx.array, norm: str, shared: _Pass) -> mx.array:
         if norm in self:
             update = self[norm](update)
-        return drop(drop(update, mode.dropout), mode.layer_drop, (update.shape[0], 1, 1))
+        if not shared.mode.layer_drop:
+            return update
+        by_example = mx.unflatten(update, 0, shared.shape)
+        return drop(by_example, shared.mode.layer_drop, (len(by_example), 1, 1)).flatten(0, 1)
 
 
 class GPT(Network):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = arch = architecture
-        self.embedding = nn.Embedding(arch.vocab_size, arch.width)
+        self.embedding = Embedding(arch.vocab_size, arch.width)
         if not arch.rope:
             self.position_embedding = nn.Embedding(arch.context, arch.width)
         self.blocks = [Block(arch, layer) for layer in range(arch.layers)]
         self.norm = Norm(arch.norm, arch.width, arch.norm_eps)
         if not arch.tied:
-            self.output = nn.Linear(arch.width, arch.vocab_size, bias=False)
+            self.output = Linear(arch.width, arch.vocab_size, bias=False)
         self.eval()
 
     def __call__(
@@ -176,21 +197,23 @@ class GPT(Network):
         if positions is None:
             positions = _default_positions(ids.shape[1], documents, cache)
         mode = self.training_mode if self.training else TrainingMode()
-        shared = _Pass(positions, documents, cache, trace, mode)
+        seeds = metal.new_seeds(2 * len(self.blocks) + 1) if mode.dropout else ()
+        shared = _Pass(ids.shape, positions, documents, cache, trace, mode, seeds)
         with metal.forward_only(cache is not None):
             return self._run(self._embed(ids, positions), shared)
 
     def _run(self, embedded: mx.array, shared: _Pass) -> mx.array:
         mode, trace = shared.mode, shared.trace
-        stream: tuple[mx.array, ...] = (drop(embedded, mode.dropout),)
+        stream: tuple[mx.array, ...] = (metal.dropout(embedded.flatten(0, 1), *shared.dropout(0)),)
         if trace:
-            trace.hidden.append(stream[0])
+            trace.hidden.append(embedded)
         for block in self.blocks:
             forward = partial(block, shared)
             stream = (recomputed(block, forward) if mode.checkpointing else forward)(*stream)
             if trace:
-                trace.hidden.append(stream[0] + stream[1])
-        return self.norm.after_adding(*stream)[1]
+                trace.hidden.append((stream[0] + stream[1]).reshape(embedded.shape))
+        _, hidden = self.norm.after_adding(stream[0], stream[1], shared.dropout(-1))
+        return hidden.reshape(embedded.shape)
 
     def head(self, hidden: mx.array) -> mx.array:
         return self.embedding.as_linear(hidden) if self.architecture.tied else self.output(hidden)

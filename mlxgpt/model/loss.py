@@ -74,7 +74,7 @@ def training_loss(
         return tree_map(lambda g: g * cotangents[0].astype(g.dtype), tuple(outputs[1:]))
 
     weights = head.trainable_parameters()
-    loss: mx.array = loss_with_gradients(weights, hidden)[0]
+    loss: mx.array = cast(Any, loss_with_gradients(weights, hidden))[0]
     head.update(weights)
     return loss
 
@@ -99,4 +99,4 @@ def _after(x: mx.array, *earlier: mx.array) -> mx.array:
 
 
 def _leaves(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree)]
+    return list(dict(tree_flatten(tree)).values())

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxgpt.architecture import Architecture
-from mlxgpt.model.randomness import drawing_from
+from mlxgpt.model.randomness import drawing_from, present_key
 
 Positions = int | mx.array
 
@@ -71,7 +71,7 @@ class Network(nn.Module):
 
 def recomputed(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     """One use of `forward`, run again in the backward pass in place of keeping its activations."""
-    key, has_run = mx.array(mx.random.state[0]), False
+    key, has_run = present_key(), False
 
     def repeatable(*arrays: mx.array) -> Any:
         nonlocal has_run

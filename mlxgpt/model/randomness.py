@@ -1,23 +1,33 @@
 """Dropout's random numbers, tied to a key so that a resumed or recomputed pass repeats them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import mlx.core as mx
 
 from mlxgpt import metal
 
 
+def _state() -> mx.array:
+    return cast(Sequence[mx.array], mx.random.state)[0]
+
+
+def present_key() -> mx.array:
+    """The key from which `drawing_from` repeats the next draws."""
+    return mx.array(_state())
+
+
 @contextmanager
 def drawing_from(key: mx.array) -> Iterator[None]:
     """Keyless `mx.random` calls in this block follow from `key`; the caller's state returns."""
-    before = mx.array(mx.random.state[0])
+    before = present_key()
     # The state refuses item assignment, but its one array can be overwritten.
-    mx.random.state[0][...] = key
+    _state()[...] = key
     try:
         yield
     finally:
-        mx.random.state[0][...] = before
+        _state()[...] = before
 
 
 def drop(x: mx.array, rate: float, shape: tuple[int, ...] | None = None) -> mx.array:

@@ -1,12 +1,14 @@
 """A run's checkpoints: one safetensors file each, whole or absent. Listing them needs no MLX.
 
 `model.*` tensors are the trained weights that generation uses, `state.*` is what resuming needs
-besides, and the header's metadata says how far the run had come.
+besides, and the header's metadata says how far the run had come and holds a checksum of each.
 """
 
 import json
 import re
+import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,41 +33,79 @@ class Checkpoint:
     step: int
     best_step: int | None  # As judged when this one was saved.
     progress: dict[str, Any]
+    checksums: dict[str, int]
 
     def tensors(self, group: str = "model") -> dict[str, "mx.array"]:
+        prefix = f"{group}."
+        return {name[len(prefix) :]: x for name, x in self._all.items() if name.startswith(prefix)}
+
+    def is_intact(self, group: str = "model") -> bool:
+        """Reads the group. An interrupted copy can leave a file of the right size, part zeros."""
+        try:
+            found = _checksum(self.tensors(group), self.best_step, self.progress)
+        except InputError:
+            return False
+        return found == self.checksums.get(group, found)
+
+    @cached_property
+    def _all(self) -> dict[str, "mx.array"]:
+        """MLX holds the file open, so from here on pruning cannot take it from a reader."""
         from mlxgpt.store.weight_files import read_tensors
 
-        prefix, stored = f"{group}.", read_tensors(self.path)
-        return {name[len(prefix) :]: x for name, x in stored.items() if name.startswith(prefix)}
+        return read_tensors(self.path)
 
 
 def list_checkpoints(run: Run) -> list[Checkpoint]:
-    """The whole ones, oldest first."""
+    """Those of the right length, oldest first."""
     return [found for step, path in _files(run) if (found := _read_header(path, step))]
 
 
 def choose_checkpoint(run: Run, choice: Choice = None) -> Checkpoint:
     """`choice` is "best" (the default), "latest" or a step."""
-    whole = {checkpoint.step: checkpoint for checkpoint in list_checkpoints(run)}
-    if choice not in (None, "best", "latest"):
-        if str(choice).isdecimal() and int(str(choice)) in whole:
-            return whole[int(str(choice))]
-        steps = ", ".join(["best", "latest", *map(str, whole)])
-        raise InputError(f"{run.path} has no checkpoint {choice}. It has: {steps}.")
-    if not whole:
-        cause = "only damaged checkpoints" if _files(run) else "no checkpoint yet"
+    if found := find_checkpoint(run, choice):
+        return found
+    steps = [str(step) for step, _ in _files(run)]
+    if choice in (None, "best", "latest"):
+        cause = "only damaged checkpoints" if steps else "no checkpoint yet"
         raise InputError(f"{run.path} has {cause}. `mlxgpt resume` trains it.")
-    latest = whole[max(whole)]
-    wanted = _files(run)[-1][0]
-    chosen = latest
-    if choice != "latest":
-        bests = [one.best_step for one in reversed(whole.values()) if one.best_step is not None]
-        chosen = next((whole[step] for step in bests if step in whole), latest)
-        if wanted == latest.step and bests:
-            wanted = bests[0]
-    if wanted not in whole:
-        notice(f"The checkpoint of step {wanted} is damaged; using that of step {chosen.step}.")
-    return chosen
+    if str(choice) in steps:
+        raise InputError(f"The checkpoint of step {choice} in {run.path} is damaged.")
+    names = ", ".join(["best", "latest", *steps])
+    raise InputError(f"{run.path} has no checkpoint {choice}. It has: {names}.")
+
+
+def find_checkpoint(
+    run: Run, choice: Choice, groups: tuple[str, ...] = ("model",)
+) -> Checkpoint | None:
+    """The one asked for, or with a notice the next best, whose `groups` are intact."""
+    files = _files(run)
+    headers = {step: _read_header(path, step) for step, path in reversed(files)}
+    steps = _in_order_of_preference(headers, choice)
+    for step in steps:
+        if (found := headers.pop(step, None)) and all(map(found.is_intact, groups)):
+            if step != steps[0]:
+                notice(f"The checkpoint of step {steps[0]} is damaged; using that of step {step}.")
+            return found
+        if _files(run) != files:  # Not damaged, but pruned by a run in progress.
+            return find_checkpoint(run, choice, groups)
+    return None
+
+
+def has_checkpoints(run: Run) -> bool:
+    """Whether it ever saved, whatever state the files are in now."""
+    return bool(_files(run))
+
+
+def _in_order_of_preference(
+    newest_first: dict[int, Checkpoint | None], choice: Choice
+) -> list[int]:
+    if choice == "latest":
+        return list(newest_first)
+    if choice not in (None, "best"):
+        return [int(str(choice))] if str(choice).isdecimal() else []
+    # Of an unreadable one, all that is known is that it may have been the best.
+    bests = [one.best_step if one else step for step, one in newest_first.items()]
+    return [step for step in bests if step is not None] + list(newest_first)
 
 
 def write_checkpoint(
@@ -81,12 +121,18 @@ def write_checkpoint(
 
     tensors = {f"model.{name}": x for name, x in model.items()}
     tensors |= {f"state.{name}": x for name, x in state.items()}
+    mx.eval(tensors)
     metadata = {
         "mlxgpt_format": str(CHECKPOINT_FORMAT),
         "best_step": json.dumps(best_step),
         "progress": json.dumps(progress),
+        "checksums": json.dumps(
+            {
+                "model": _checksum(model, best_step, progress),
+                "state": _checksum(state, best_step, progress),
+            }
+        ),
     }
-    mx.eval(tensors)
     with atomic_path(run.checkpoint_dir / f"step-{step:08}.safetensors") as partial:
         with partial.open("wb") as file:  # Given a path, MLX would not report the system's error.
             mx.save_safetensors(file, tensors, metadata)
@@ -98,6 +144,17 @@ def write_checkpoint(
 def keep_checkpoint(path: Path) -> None:
     """Spares a checkpoint from pruning, for a run that was tuned on it."""
     path.with_name(f"{path.name}.keep").touch()
+
+
+def _checksum(tensors: dict[str, "mx.array"], *facts: object) -> int:
+    """A CRC of the names and facts, plus the sum of all 32-bit words, which runs at memory speed."""
+    import mlx.core as mx
+
+    shapes = sorted((name, x.shape) for name, x in tensors.items())
+    sums = [x.astype(mx.float32).reshape(-1).view(mx.uint32).sum() for x in tensors.values()]
+    mx.eval(sums)
+    described = zlib.crc32(json.dumps([shapes, facts]).encode())
+    return (described + sum(int(one) for one in sums)) % 2**32
 
 
 def _prune(run: Run, step: int, best_step: int | None) -> None:
@@ -129,6 +186,8 @@ def _read_header(path: Path, step: int) -> Checkpoint | None:
     require_format(version, CHECKPOINT_FORMAT, path)
     try:
         best_step, progress = json.loads(metadata["best_step"]), json.loads(metadata["progress"])
-        return Checkpoint(path, step, None if best_step is None else int(best_step), dict(progress))
+        best_step = None if best_step is None else int(best_step)
+        checksums = dict(json.loads(metadata.get("checksums", "{}")))
+        return Checkpoint(path, step, best_step, dict(progress), checksums)
     except (ValueError, LookupError, TypeError):
         return None

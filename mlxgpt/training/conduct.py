@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxgpt import machine, metal
-from mlxgpt.errors import Interrupted, MlxgptError
+from mlxgpt.errors import InputError, Interrupted, MlxgptError
 from mlxgpt.notices import logger, notice
 from mlxgpt.runs import events
 from mlxgpt.runs.folder import Run
@@ -32,6 +32,8 @@ def conduct(
 
     The leader gets its run and job from `begin`. Other ranks `reopen` a copy of that run.
     """
+    if on_event is not None and not callable(on_event):
+        raise InputError(f"on_event must be a function, not {type(on_event).__name__}")
     team = Team()
     with ExitStack() as stack:
         if team.leads:
@@ -63,7 +65,7 @@ def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSigna
     end = loop.run()
     emit(end)
     if end.reason == "stopped" and signals.received:
-        command = f"mlxgpt resume {shlex.quote(str(run.path))}"
+        command = _resume_command(run)
         raise Interrupted(f"Saved at step {end.step}. To continue: {command}", signals.received)
     return Result(
         run=run.path,
@@ -80,6 +82,10 @@ def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSigna
         reason=end.reason,
         leads=team.leads,
     )
+
+
+def _resume_command(run: Run) -> str:
+    return f"mlxgpt resume {shlex.quote(str(run.path))}"
 
 
 def _started(job: Job, plan: MemoryPlan, team: Team, step: int) -> events.Started:
@@ -123,9 +129,12 @@ class _Reporter(logging.Handler):
             explained = (
                 error if isinstance(error, LostRank) else machine.explain_device_error(error)
             )
+            advice = f"To continue from the last save: {_resume_command(self._run)}"
             if explained:
-                command = f"mlxgpt resume {shlex.quote(str(self._run.path))}"
-                explained = MlxgptError(f"{explained} To continue from the last save: {command}")
+                explained = MlxgptError(f"{explained} {advice}")
+            elif isinstance(error, OSError):
+                logger.removeHandler(self)
+                notice(advice)
             with suppress(OSError):  # The failure may be that the disk is full.
                 self(events.Failed(self._step, str(explained or error) or repr(error)))
             if explained:

@@ -49,7 +49,9 @@ class Loop:
         at = self.position
         if self._job.measures_baseline and at.step == 0 and self._validator:
             self._measure_baseline()
-        reason = self._has_no_gain() or self._is_done()
+        reason = self._is_on_target() or self._has_no_gain() or self._is_done()
+        if reason is None and self._control.signalled():
+            reason = "stopped"
         while reason is None:
             self._take_step()
             reason = self._between_steps()
@@ -83,6 +85,7 @@ class Loop:
         reason = self._is_done()
         if reason or self._evaluation_is_due():
             reason = self._evaluate() or reason
+            wishes = self._wishes()  # A signal may have cut the evaluation short.
             self._save()
             if reason is None and not wishes.stop:
                 self._sampler.show_if_cheap(at.step)
@@ -105,7 +108,7 @@ class Loop:
         return wishes
 
     def _evaluate(self) -> Reason | None:
-        at, target = self.position, self._settings.target_loss
+        at = self.position
         self._settle()
         at.evaluated_step, at.evaluated_seconds = at.step, at.seconds
         if not self._validator:
@@ -118,11 +121,18 @@ class Loop:
         if improved:
             at.best_step, at.best_score = at.step, score
         self._emit(_validation(at.step, score, improved))
-        if target and improved and score.loss / score.count <= target:
-            loss = self._validator.whole_loss(score, None, self._control.signalled)
-            if loss is not None and loss <= target:
-                return "target"
-        return self._has_no_gain()
+        return self._is_on_target() or self._has_no_gain()
+
+    def _is_on_target(self) -> Reason | None:
+        """Judged from the position alone, so that a resumed run comes to the same verdict."""
+        at, target = self.position, self._settings.target_loss
+        if not (target and at.best_score and at.best_step == at.step):
+            return None
+        score = Score(*at.best_score)
+        if score.loss / score.targets > target:
+            return None
+        loss = self._validator.whole_loss(score, None, self._control.signalled)
+        return "target" if loss is not None and loss <= target else None
 
     def _measure_baseline(self) -> None:
         score = self._validator.sample()
@@ -186,4 +196,4 @@ class Loop:
 
 
 def _validation(step: int, score: Score, best: bool) -> events.Validation:
-    return events.Validation(step, score.loss / score.count, score.correct / score.count, best)
+    return events.Validation(step, score.loss / score.targets, score.correct / score.targets, best)

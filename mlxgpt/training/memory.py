@@ -104,7 +104,7 @@ class _Costs:
         weights = trained_weights(network)
         stacks = plan_stacks(weights)
         optimizer = Optimizer(settings, stacks, {})
-        everything = tree_flatten(network.parameters())
+        everything = dict(tree_flatten(network.parameters())).items()
         self.frozen = sum(x.nbytes for name, x in everything if name not in weights)
         self.trained = sum(stack.size for stack in stacks)
         self.state = sum(4 * stack.size * len(optimizer.slots(stack)) for stack in stacks)

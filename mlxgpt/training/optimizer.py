@@ -1,7 +1,8 @@
 """Muon and AdamW, as pure functions of stacked weights, so that they compile into the step."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -12,6 +13,8 @@ from mlxgpt.training.weights import Stack
 
 # For each stack: its "weight", "momentum", and where they apply "variance" and "average".
 State = list[dict[str, mx.array]]
+
+Each = Callable[[Callable[..., Any], Sequence[Any]], Iterable[Any]]  # As `itertools.starmap`.
 
 MUON_MOMENTUM = 0.9
 _ADAM_EPSILON = 1e-8
@@ -54,7 +57,7 @@ class Optimizer:
         return Rates(*map(mx.array, values))
 
     def update(
-        self, state: State, gradients: Sequence[mx.array], rates: Rates
+        self, state: State, gradients: Sequence[mx.array], rates: Rates, each: Each = starmap
     ) -> tuple[State, mx.array]:
         """The next state, and the gradient's norm before clipping."""
         gradients = [gradient.astype(mx.float32) for gradient in gradients]
@@ -65,8 +68,10 @@ class Optimizer:
         if self.settings.clip_norm:
             scale = mx.minimum(self.settings.clip_norm / (norm + 1e-6), 1)
             gradients = [gradient * scale for gradient in gradients]
-        triples = zip(self.stacks, state, gradients, strict=True)
-        return [self._update_stack(*triple, rates) for triple in triples], norm
+        calls = list(zip(range(len(state)), state, gradients, strict=True))
+        return list(
+            each(lambda i, *own: self._update_stack(self.stacks[i], own[0], own[1], rates), calls)
+        ), norm
 
     def _uses_muon(self, stack: Stack) -> bool:
         return self.settings.optimizer == "muon" and stack.role == "matrix"

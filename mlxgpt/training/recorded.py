@@ -2,27 +2,43 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from mlxgpt.data.corpus import builtin_corpus
 from mlxgpt.data.examples import fingerprint
 from mlxgpt.errors import InputError
-from mlxgpt.files import atomic_path
-from mlxgpt.runs.folder import Run, RunRecord, require_free
+from mlxgpt.files import as_path, atomic_path, write_json
+from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free
+from mlxgpt.settings import RunSettings
 from mlxgpt.tokenizer import Tokenizer
 from mlxgpt.training.job import Settings
 from mlxgpt.validation import as_key, explain_invalid
 
 
+def free_place(settings: RunSettings, name: str) -> Path:
+    """Asked first, to refuse before long work, and again last: a default may be taken by then."""
+    out = as_path(settings.out, "out") if settings.out else default_run_path(name)
+    require_free(out)
+    return out
+
+
 def create_run(out: Path, record: RunRecord, tokenizer: Tokenizer) -> Run:
     """The folder appears whole or not at all."""
-    require_free(out)
     place = out.resolve()
     if place.is_dir():  # Empty, and perhaps a mount point or the working directory.
-        run = Run.create(out, record)
-        tokenizer.save(run.tokenizer_dir)
+        run = Run(out)
+        with run.lock():
+            require_free(out)
+            with (
+                atomic_path(run.record_path) as record_path,
+                atomic_path(run.tokenizer_dir) as folder,
+            ):
+                tokenizer.save(folder)
+                write_json(record_path, asdict(record))
         return run
     try:
         with atomic_path(place) as partial:
@@ -56,7 +72,9 @@ def recorded_data(run: Run) -> list[Path]:
     data = run.record.data
     original = [Path(path) for path in data.get("paths", [])]
     beside = [(run.path / path).resolve() for path in data.get("paths_from_run", [])]
-    present = [paths for paths in (original, beside) if paths and all(p.exists() for p in paths)]
+    builtin = [builtin_corpus()] if data.get("builtin") else []  # Caches get emptied.
+    places = (original, beside, builtin)
+    present = [paths for paths in places if paths and all(p.exists() for p in paths)]
     for paths in present:
         if fingerprint(paths) == data.get("fingerprint"):
             return paths

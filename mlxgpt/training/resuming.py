@@ -4,12 +4,13 @@ from pathlib import Path
 
 from mlxgpt.data.discovery import Paths, as_paths
 from mlxgpt.errors import InputError
+from mlxgpt.files import as_path
 from mlxgpt.runs.folder import Run
 from mlxgpt.settings import RunSettings
 from mlxgpt.store.checkpoints import list_checkpoints
 from mlxgpt.training.conduct import conduct
 from mlxgpt.training.job import Callback, Job, Result
-from mlxgpt.training.recorded import move_data, recorded_data
+from mlxgpt.training.recorded import move_data
 
 
 def resume(
@@ -27,27 +28,35 @@ def resume(
     RunSettings.gather({"steps": steps, "minutes": minutes})
 
     def begin() -> tuple[Run, Job]:
-        opened = Run.open(run)
+        opened = Run.open(as_path(run, "run"))
         with opened.lock():
             if paths := as_paths(data):
                 move_data(opened, paths)
+            settings = opened.record.settings
             if steps or minutes:
-                recorded_data(opened)  # The budget stays as it is unless the run can go on.
                 _extend(opened, steps, minutes)
-            return opened, _reopen(opened)
+            try:
+                return opened, _reopen(opened)
+            except BaseException:
+                if steps or minutes:  # The budget stays as it was unless the run can go on.
+                    opened.update_record(settings=settings)
+                raise
 
     return conduct(begin, _reopen, on_event)
 
 
 def _extend(run: Run, steps: int | None, minutes: float | None) -> None:
-    settings = run.record.settings
-    if (steps, minutes) == (settings.get("steps"), settings.get("minutes")):
-        return
-    reached = max((checkpoint.step for checkpoint in list_checkpoints(run)), default=0)
-    if steps and steps <= reached:
-        raise InputError(
-            f"{run.path} is at step {reached} already. --steps is the total, so give a larger one."
-        )
+    settings, saved = run.record.settings, list_checkpoints(run)
+    reached = saved[-1].step if saved else 0
+    spent = saved[-1].progress.get("seconds", 0.0) / 60 if saved else 0.0
+    out_of_steps, out_of_time = steps and steps <= reached, minutes and minutes <= spent
+    if out_of_steps or out_of_time:
+        if (steps, minutes) == (settings.get("steps"), settings.get("minutes")):
+            return  # The command that finished the run, given again.
+        state, flag = (f"is at step {reached}", "--steps")
+        if not out_of_steps:
+            state, flag = f"has trained for {spent:.3g} minutes", "--minutes"
+        raise InputError(f"{run.path} {state} already. {flag} is the total, so give a larger one.")
     # Asking for more overrides whatever stopped the run early.
     budget = {"steps": steps, "minutes": minutes, "patience": 0, "target_loss": None}
     run.update_record(settings=settings | budget)

@@ -3,8 +3,14 @@
 from pydantic import ValidationError
 
 from mlxgpt.errors import InputError
+from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run
-from mlxgpt.store.checkpoints import choose_checkpoint, list_checkpoints, write_checkpoint
+from mlxgpt.store.checkpoints import (
+    choose_checkpoint,
+    find_checkpoint,
+    has_checkpoints,
+    write_checkpoint,
+)
 from mlxgpt.training.meter import diverged
 from mlxgpt.training.position import Position
 from mlxgpt.training.step import Stepper
@@ -19,7 +25,7 @@ class Keeper:
 
     def restore(self) -> Position:
         """From the latest whole checkpoint, or from the start if there is none."""
-        position = self._read() if self._team.leads and list_checkpoints(self._run) else Position()
+        position = self._read() if self._team.leads and has_checkpoints(self._run) else Position()
         self._stepper.follow_leader()
         shared = self._team.bytes_from_leader(position.model_dump_json().encode())
         position = Position.model_validate_json(shared)
@@ -54,13 +60,17 @@ class Keeper:
         return dict(zip(names, self._team.from_leader([weights[n] for n in names]), strict=True))
 
     def _read(self) -> Position:
-        checkpoint = choose_checkpoint(self._run, "latest")
+        checkpoint = find_checkpoint(self._run, "latest", ("model", "state"))
+        if checkpoint is None:
+            notice("Every checkpoint is damaged, so the run starts again from the beginning.")
+            return Position()
         try:
             position = Position.model_validate(checkpoint.progress)
             self._stepper.restore(checkpoint.tensors("model"), checkpoint.tensors("state"))
         except (KeyError, ValueError, ValidationError):
             raise InputError(f"{checkpoint.path} does not fit the settings in run.json.") from None
-        on_disk = {one.step for one in list_checkpoints(self._run)}
-        if self._keeps_best and position.best_step not in on_disk:
+        best = self.best_step(position)
+        if best not in (None, position.step) and not find_checkpoint(self._run, best):
+            notice(f"The best checkpoint, of step {best}, is damaged or gone.")
             position.best_step = position.best_score = None  # A score without weights can't stand.
         return position

@@ -11,7 +11,7 @@ from mlxgpt.data.corpus import builtin_corpus, corpus_texts, load_corpus
 from mlxgpt.data.discovery import Paths, as_paths, split_paths
 from mlxgpt.data.windows import Ids, Windows
 from mlxgpt.errors import InputError
-from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free
+from mlxgpt.runs.folder import Run, RunRecord
 from mlxgpt.settings import TrainSettings
 from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.run_model import recorded_architecture, run_tokenizer
@@ -22,7 +22,13 @@ from mlxgpt.training.conduct import conduct
 from mlxgpt.training.initial import new_network
 from mlxgpt.training.job import Callback, Job, Result
 from mlxgpt.training.memory import Estimate, plan_memory
-from mlxgpt.training.recorded import create_run, describe_data, recorded_data, recorded_settings
+from mlxgpt.training.recorded import (
+    create_run,
+    describe_data,
+    free_place,
+    recorded_data,
+    recorded_settings,
+)
 
 _CHARACTERS_PER_PIECE = 3.5
 _CHAR_VOCABULARY = 256
@@ -72,8 +78,8 @@ def reopen(run: Run) -> Job:
 
 
 def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
-    out = settings.out or default_run_path(given[0].resolve().stem if given else "demo")
-    require_free(out)
+    name = given[0].resolve().stem if given else "demo"
+    free_place(settings, name)
     paths = given or [builtin_corpus()]
     settings, _ = _sized(given, settings)
     train_paths, held_out_paths = split_paths(paths)
@@ -85,12 +91,14 @@ def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
     architecture = recipe.architecture_of(settings, tokenizer.vocab_size)
     job = _job(settings, architecture, tokenizer, text)
     plan_memory(job.bundle.network, settings, job.batches.largest_shape)  # Refuses before writing.
+    out = free_place(settings, name)
     record = RunRecord(
         kind="train",
         settings=settings.model_dump(mode="json", exclude={"out"}),
         architecture=architecture.model_dump(mode="json"),
         data=describe_data(paths, out)
         | {
+            "builtin": not given,
             "chat": text.is_chat,
             "has_markers": text.has_markers,
             "tokenizer": tokenizer.fingerprint,
@@ -138,6 +146,8 @@ def _tokenize(
             f"The data is too short: found {len(ids)} tokens, and training needs at least "
             f"{recipe.LEAST_TOKENS}, half of them not held out."
         )
+    if settings.target_loss and len(text.held_out) < 2:
+        raise InputError("--target-loss needs held-out data: raise --validation-split.")
     return text
 
 

@@ -2,10 +2,12 @@
 
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ECHO_SECONDS = 0.3  # Launchers pass on a Ctrl-C that the terminal has delivered already.
 
 
 class StopSignals:
@@ -13,6 +15,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received = 0
+        self._received_at = 0.0
         self._earlier: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -28,6 +31,8 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if number == self.received == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = self.received or number
+        if not self.received:
+            self.received, self._received_at = number, time.monotonic()
+        elif number == self.received == signal.SIGINT:
+            if time.monotonic() - self._received_at > _ECHO_SECONDS:
+                raise KeyboardInterrupt

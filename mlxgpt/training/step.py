@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,6 +16,7 @@ from mlxgpt.model.network import Network, TrainingMode
 from mlxgpt.model.randomness import drawing_from
 from mlxgpt.settings import RunSettings
 from mlxgpt.training.feed import Feed, feed_of
+from mlxgpt.training.lanes import LANES, in_lanes, suits_lanes
 from mlxgpt.training.memory import MemoryPlan, compute_dtype
 from mlxgpt.training.optimizer import Optimizer, Rates, State
 from mlxgpt.training.team import Team
@@ -24,7 +26,7 @@ from mlxgpt.training.weights import Tensors, plan_stacks, stacked, trained_weigh
 class Score(NamedTuple):
     loss: float = 0.0  # Summed.
     correct: float = 0.0
-    count: float = 0.0
+    targets: float = 0.0
 
 
 @contextmanager
@@ -66,14 +68,14 @@ class Stepper:
         self._lent = True
         self._release_weights()
         # Frozen weights become constants of the compiled step, so they must exist by then.
-        frozen = [
-            x for name, x in tree_flatten(self._network.parameters()) if name not in self._blanks
-        ]
+        everything = dict(tree_flatten(network.parameters()))
+        frozen = [x for name, x in everything.items() if name not in self._blanks]
         mx.eval(self.state, frozen)
         self._memory_ceiling = mx.get_active_memory() + plan.working_bytes
         if machine.backend() == "metal":
             # Metal queues less far ahead, and a tight limit makes it drop buffers it would reuse.
             self._memory_ceiling = plan.limit_bytes
+        self._has_lanes = team.size == 1 and suits_lanes(network.architecture, plan.tokens_per_pass)
         self._whole_step = machine.compiled(self._step)
         self._add_pass = machine.compiled(self._accumulate)
         self._apply = machine.compiled(self._optimizer.update)
@@ -92,7 +94,9 @@ class Stepper:
         passes = self._team.share(batch).split(self._plan.tokens_per_pass)
         if not self._network.training:
             self._network.train()
-        if len(passes) == 1 and self._team.size == 1:
+        if len(passes) == 1 and self._has_lanes:
+            loss, norm = self._step_in_lanes(passes[0], step, weight, rates)
+        elif len(passes) == 1 and self._team.size == 1:
             feed, key = feed_of(passes[0]), self._key(step, 0)
             self.state, loss, norm = self._whole_step(self.state, feed, weight, key, rates)
         else:
@@ -110,9 +114,7 @@ class Stepper:
         for batch in batches:
             count += batch.scored
             for part in self._team.share(batch).split(self._plan.tokens_per_pass):
-                waiting.append(self._score_pass(weights, feed_of(part)))
-                with _queueing_up_to(self._memory_ceiling):
-                    mx.async_eval(waiting[-1])
+                waiting += self._start_scoring(weights, part)
                 while len(waiting) > 1:
                     more, hits = waiting.pop(0)
                     loss, correct = loss + float(more), correct + float(hits)
@@ -160,6 +162,19 @@ class Stepper:
         state, norm = self._optimizer.update(state, gradients, rates)
         return state, loss, norm
 
+    def _step_in_lanes(
+        self, batch: Batch, step: int, weight: mx.array, rates: Rates
+    ) -> tuple[mx.array, mx.array]:
+        weights = self._compute_weights(self.state)
+        calls = [
+            (weights, feed_of(part), weight, self._key(step, index))
+            for index, part in enumerate(batch.divide(LANES))
+        ]
+        losses, gradients = zip(*in_lanes(self._gradients, calls), strict=True)
+        totals = [reduce(mx.add, parts) for parts in zip(*gradients, strict=True)]
+        self.state, norm = self._optimizer.update(self.state, totals, rates, in_lanes)
+        return reduce(mx.add, losses), norm
+
     def _total_of(self, passes: Sequence[Batch], step: int, weight: mx.array) -> list[mx.array]:
         """The loss, then each stack's gradient, summed over `passes`."""
         weights = self._compute_weights(self.state)
@@ -194,6 +209,14 @@ class Stepper:
         with drawing_from(key):
             loss, gradients = mx.value_and_grad(loss_of)(weights)
         return loss, gradients
+
+    def _start_scoring(self, weights: Tensors, batch: Batch) -> list[tuple[mx.array, mx.array]]:
+        if self._has_lanes:
+            return in_lanes(self._score, [(weights, feed_of(part)) for part in batch.divide(LANES)])
+        with _queueing_up_to(self._memory_ceiling):
+            scores = self._score_pass(weights, feed_of(batch))
+            mx.async_eval(scores)
+        return [scores]
 
     def _score(self, weights: Tensors, feed: Feed) -> tuple[mx.array, mx.array]:
         self._install(weights)

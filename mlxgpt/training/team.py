@@ -69,7 +69,7 @@ class Team:
         # The leader may be downloading or tokenizing, for as long as that takes.
         (size,) = self.sum([mx.array([len(content) * self.leads])], patient=True)
         padded = np.frombuffer(
-            (content if self.leads else b"").ljust(int(size.item()) + 1, b"\0"), np.uint8
+            (content if self.leads else b"").ljust(int(size[0]) + 1, b"\0"), np.uint8
         )
         return bytes(np.array(self.from_leader([mx.array(padded)])[0])[:-1])
 

@@ -35,4 +35,4 @@ class Validator:
         """The mean loss on everything, given the same weights' score on the sample."""
         others = (b for i, b in enumerate(self._batches.validation()) if i % self._stride)
         rest = self._stepper.evaluate(takewhile(lambda _: not gives_up(), others), weights)
-        return None if gives_up() else (sample.loss + rest.loss) / (sample.count + rest.count)
+        return None if gives_up() else (sample.loss + rest.loss) / (sample.targets + rest.targets)

@@ -110,3 +110,12 @@ def test_passes_on_metal_stay_short_for_the_watchdog(monkeypatch):
     monkeypatch.setattr(machine, "backend", lambda: "metal")
     plan = plan_memory(network, settings, (64, 256))
     assert 6 * plan.parameters * plan.tokens_per_pass < 1e13 and plan.notes
+
+
+def test_two_lanes_give_what_one_does(text_file, tmp_path, monkeypatch):
+    options = {"steps": 5, "batch_size": 33, "dropout": 0, "precision": "float32"}
+    two = train_tiny(text_file, tmp_path / "two", **options)
+    monkeypatch.setattr("mlxgpt.training.step.suits_lanes", lambda *_: False)
+    one = train_tiny(text_file, tmp_path / "one", **options)
+    assert two.val_loss == pytest.approx(one.val_loss, abs=1e-3)
+    assert_same_weights(one.run, two.run, tolerance=1e-3)

@@ -1,0 +1,42 @@
+"""Two cores for a small model on the CPU.
+
+MLX runs a CPU graph on one thread, and matrices this small gain little from BLAS's own threads.
+So each half of a step gets a stream, and a thread to evaluate it.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import mlx.core as mx
+
+from mlxgpt import blas, machine
+from mlxgpt.architecture import Architecture
+
+LANES = 2  # Fixed, so that a run gives the same weights on any number of cores.
+_MOST_WIDTH = 192
+_LEAST_TOKENS = 512
+
+
+def suits_lanes(architecture: Architecture, tokens_per_step: int) -> bool:
+    is_small = architecture.width <= _MOST_WIDTH and tokens_per_step >= _LEAST_TOKENS
+    return is_small and machine.backend() == "cpu"
+
+
+def in_lanes(function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+    """The evaluated result of each call. The calls may share no unevaluated array but arguments."""
+    streams, threads = _lanes()
+    mx.eval(arguments)
+    results = []
+    for index, one_call in enumerate(arguments):
+        with mx.stream(streams[index % LANES]):
+            results.append(function(*one_call))
+    with blas.one_thread():
+        list(threads.map(mx.eval, (results[lane::LANES] for lane in range(LANES))))
+    return results
+
+
+@cache
+def _lanes() -> tuple[list[mx.Stream], ThreadPoolExecutor]:
+    return [mx.new_thread_unsafe_stream(mx.cpu) for _ in range(LANES)], ThreadPoolExecutor(LANES)
