@@ -19,9 +19,9 @@ from mlxgpt.tui.app import MlxgptApp
 from mlxgpt.tui.themes import LIGHT
 
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
-SIZE = (132, 40)
+SIZE = (132, 44)
 RUN = Run(RUNS_ROOT / "python-docs")
-FLAGS = ["--preset=mini", "--steps=600", "--eval-every=40", "--prompt=The return value"]
+FLAGS = ["--preset=mini", "--steps=600", "--eval-every=40", "--prompt=The function"]
 PHOTOGRAPHED_STEP = 490
 
 
@@ -57,6 +57,7 @@ async def tour(app: MlxgptApp, pilot: Pilot[None]) -> None:
         )
         if cause := summarize(RUN).cause:
             raise SystemExit(cause)
+        await pilot.press("l")
         await photograph(pilot, "train", "validation")
         request(RUN, "stop")
         await until(lambda: trainer.process.poll() is not None)

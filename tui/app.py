@@ -12,13 +12,21 @@ from textual.screen import Screen
 from mlxgpt.notices import logger
 from mlxgpt.runs.launch import launch
 from mlxgpt.terminal import printable
-from mlxgpt.tui.background import NoticeHandler
+from mlxgpt.tui.background import NoticeHandler, in_background
 from mlxgpt.tui.clipboard import copy_on_mac
 from mlxgpt.tui.following import Trainer
 from mlxgpt.tui.models import ModelChoice, Models
 from mlxgpt.tui.preferences import Preferences
 from mlxgpt.tui.themes import DARK, LIGHT
 from mlxgpt.tui.widgets.top_bar import PAGES
+
+_PRELOAD_DELAY = 0.3  # Seconds; the first screen is drawn by then.
+
+
+def _preload() -> None:
+    """Imports the other screens while the user reads the first."""
+    for name in PAGES:
+        import_module(f"mlxgpt.tui.screens.{name}")
 
 
 def _page(name: str) -> Screen[None]:
@@ -61,6 +69,7 @@ class MlxgptApp(App[None]):
     def on_mount(self) -> None:
         self.switch_mode("train" if self.watched else "runs")
         logger.addHandler(self._notices)
+        self.set_timer(_PRELOAD_DELAY, lambda: self.run_worker(in_background(_preload)))
         self.theme_changed_signal.subscribe(self, lambda _: self._remember_theme())
 
     def on_unmount(self) -> None:

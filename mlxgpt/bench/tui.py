@@ -104,6 +104,7 @@ def measure(quick: bool) -> Iterator[Measurement]:
             app.wait_for("training")
             yield Measurement("Key to chart redrawn, while training", "ms", _toggles(app, keys))
             yield _cost_of_watching(app, run, repeats, 2 if quick else 5)
+            request(run, "pause")
             yield Measurement("Key to echo, while generating", "ms", _typing(app, keys))
 
 
@@ -173,10 +174,10 @@ def _cost_of_watching(app: Terminal, run: Run, repeats: int, seconds: float) -> 
 def _typing(app: Terminal, count: int) -> list[float]:
     app.press("c")
     app.wait_for("(latest)")
-    # To the Max tokens field and back, so that the answer outlasts the typing.
-    for keys in ("\t", "\t", "\t", "1000000", "\x1b[Z", "\x1b[Z", "\x1b[Z"):
+    # To the temperature and the length and back, so that the answer outlasts the typing.
+    for keys in ("\t", "\t", "0.5", "\t", "1000000", *["\x1b[Z"] * 3):
         app.press(keys)
-        time.sleep(_KEY_PAUSE)
+        time.sleep(0.5)
     app.press("The\r")
     app.wait_for("writing")
     delays = []
@@ -185,4 +186,6 @@ def _typing(app: Terminal, count: int) -> list[float]:
         letter = chr(ord("Ѐ") + index)  # Each is new to the screen.
         app.press(letter)
         delays.append(1000 * app.wait_for(letter))
+    app.press("\x1b")
+    app.wait_for("stopped")  # So it was generating all along.
     return delays

@@ -1,5 +1,6 @@
 """`mlxgpt tui`, which is also what `mlxgpt` alone does."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from mlxgpt.runs.folder import RUNS_ROOT, Run, is_run
 
 # A thread that generates gives way to the one that answers keys this often, in seconds.
 _SWITCH_INTERVAL = 0.0005
+# At Python's default, drawing sets off full collections, each as long as a key may take.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 def tui(run: Path | None = None) -> None:
@@ -29,11 +32,13 @@ def tui(run: Path | None = None) -> None:
         runs(run or root)
         return
 
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     import platformdirs
 
     from mlxgpt.tui.app import MlxgptApp
 
-    sys.setswitchinterval(_SWITCH_INTERVAL)
+    gc.freeze()  # The libraries' objects are here to stay, so no collection need walk them.
     app = MlxgptApp(root, platformdirs.user_data_path("mlxgpt"), run)
     app.run()
     if app.return_code:

@@ -31,11 +31,11 @@ async def main():
         await user.sees("Sample at")
 
 asyncio.run(main())
-print(*sorted({"mlx", "numpy", "pydantic"} & sys.modules.keys()))
+print(*sorted({"mlx", "numpy"} & sys.modules.keys()))
 """
 
 
-def test_lists_and_watches_runs_without_heavy_imports(fox):
+def test_lists_and_watches_runs_without_importing_mlx(fox):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     command = [sys.executable, "-c", WITHOUT_MLX]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)

@@ -90,7 +90,7 @@ class ChatPage(ModelPage):
         self.refresh_bindings()
 
     def on_text_area_changed(self) -> None:
-        self.refresh_bindings()
+        self.refresh_bindings()  # Some keys belong to the text box while it holds anything.
 
     async def open_model(self) -> OpenModel | None:
         """Opening a newer checkpoint would cut off an answer that is being written."""
@@ -117,20 +117,23 @@ class ChatPage(ModelPage):
             self._settings.focus_problem()
         else:
             self._worker = self._answer(text, sampling, replaces)
+            if not replaces:
+                self._prompt.clear()
 
     @work(group="answer")
     async def _answer(self, text: str, sampling: dict[str, Any], replaces: bool) -> None:
+        model = None
         try:
-            if (model := await self.open_model()) is None:
-                return
-            self.model_ready(model)  # Enter may have come before the model had opened.
-            if replaces and self.chat.turns:
-                self._take_back()
-            else:
-                self._prompt.clear()
-            await self._run_turn(model, text, sampling)
+            if model := await self.open_model():
+                self.model_ready(model)  # Enter may have come before the model had opened.
+                if replaces and self.chat.turns:
+                    self._take_back()
+                await self._run_turn(model, text, sampling)
         except Exception as error:
             self.app.complain(error)
+        finally:
+            if model is None and not replaces:
+                self._prompt.set_text(text)
 
     async def _run_turn(self, model: OpenModel, text: str, sampling: dict[str, Any]) -> None:
         turn = Turn(

@@ -58,6 +58,7 @@ class RunsPage(RunPage):
         self._list = RunList(self.app.runs_root)
         self._views: list[RunView] | None = None
         self._marked: list[Path] = []
+        self._watched: Path | None = None
         self._welcome, self._table = Welcome(), RunTable()
         self._chart, self._details = Chart(), Text()
 
@@ -85,7 +86,10 @@ class RunsPage(RunPage):
         paths = [view.summary.path for view in views]
         compared = [path for path in dict.fromkeys([pinned, *self._marked]) if path in paths]
         looks = dict(zip(compared, _LOOKS, strict=False))
-        self._table.show([view.summary for view in views], looks)
+        newly_watched = None
+        if self.app.watched != self._watched and self.app.watched in paths:
+            newly_watched = self._watched = self.app.watched
+        self._table.show([view.summary for view in views], looks, newly_watched)
         self._table.border_subtitle = plain(f"pinned: {pinned.name}" * (pinned in paths)) or None
         self.current = views[self._table.cursor] if views else None
         if self.current:

@@ -75,16 +75,15 @@ class TrainPage(RunPage):
         with Vertical(id="dashboard"):
             yield self._progress
             yield self._advice
+            with Horizontal(id="above"):
+                yield pane(self._chart, "Loss")
+                yield pane(self._readings, "Now").add_class("side")
+            with Horizontal(id="small-charts"):
+                for name, chart in self._small_charts.items():
+                    yield pane(chart, _METRICS[name][0])
             with Horizontal():
-                with Vertical():
-                    yield pane(self._chart, "Loss")
-                    with Horizontal(id="small-charts"):
-                        for name, chart in self._small_charts.items():
-                            yield pane(chart, _METRICS[name][0])
-                    yield self._samples
-                with Vertical(classes="side"):
-                    yield pane(self._readings, "Now")
-                    yield pane(VerticalScroll(self._notes, id="log"), "Log")
+                yield self._samples
+                yield pane(VerticalScroll(self._notes, classes="side"), "Log")
 
     async def poll(self) -> None:
         if self.app.watched is None:

@@ -86,7 +86,8 @@ class Chart(Painted, can_focus=True):
         self._gutter = max([_LEAST_GUTTER, *(len(label) + 1 for label in labels.values())])
         canvas = Canvas(max(1, width - self._gutter - 1), height, x, y)
         self._ticks = {canvas.row(tick): label for tick, label in labels.items()}
-        for line in lines:
+        # The busiest line goes on top: a plain one can be followed through a gap.
+        for line in sorted(lines, key=lambda line: (line.colour != _FAINT, line.noisy)):
             canvas.line(line.points, line.colour)
         for curve in curves:
             if curve.marker:

@@ -27,10 +27,16 @@ class Field(VerticalGroup):
         *extra: Widget,
         classes: str = "",
     ) -> None:
-        self.setting, self._alert = setting, Alert()
-        row = HorizontalGroup(Text(label, classes="label"), control, *extra)
+        self.setting, self._label, self._alert = setting, Text(label, classes="label"), Alert()
+        row = HorizontalGroup(self._label, control, *extra)
         super().__init__(row, self._alert, classes=classes)
         self._control = control
+
+    def on_descendant_focus(self) -> None:
+        self._label.add_class("-active")
+
+    def on_descendant_blur(self) -> None:
+        self._label.remove_class("-active")
 
     @property
     def value(self) -> str:

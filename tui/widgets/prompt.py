@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from textual import events
 from textual.binding import Binding
 from textual.message import Message
 from textual.widgets import TextArea
@@ -10,8 +11,8 @@ from textual.widgets import TextArea
 class Prompt(TextArea):
     BINDING_GROUP_TITLE = "Text box"
     BINDINGS = [
-        Binding("enter", "submit", "Send", show=False, priority=True),
-        Binding("ctrl+j,shift+enter", "new_line", "New line", show=False, priority=True),
+        Binding("enter", "submit", "Send", show=False),
+        Binding("ctrl+j,shift+enter", "new_line", "New line", show=False),
         Binding("up", "recall(-1)", "Earlier prompt", show=False),
         Binding("down", "recall(1)", "Later prompt", show=False),
     ]
@@ -24,14 +25,23 @@ class Prompt(TextArea):
         super().__init__(placeholder=placeholder, highlight_cursor_line=False, id="prompt")
         self.add_class("pane")
         self.cursor_blink = False
-        self.border_subtitle = "[$accent]^j[/] new line [$accent]esc[/] leave the box"
         self._sent: list[str] = []
         self._recalled = 0
         self._draft = ""
 
+    def watch_has_focus(self, has_focus: bool) -> None:
+        super().watch_has_focus(has_focus)
+        self.border_subtitle = "[$accent]^j[/] new line [$accent]esc[/] leave the box" * has_focus
+
     def set_text(self, text: str) -> None:
         self.text = text
         self.move_cursor(self.document.end)
+
+    def on_key(self, event: events.Key) -> None:
+        """A priority binding would send the text before the keys typed just ahead of Enter."""
+        if event.key == "enter":
+            event.prevent_default().stop()
+            self.action_submit()
 
     def action_submit(self) -> None:
         if self.text and self._sent[-1:] != [self.text]:

@@ -24,7 +24,7 @@ class Readings(Painted):
         if not self._view:
             return
         history = self._view.history
-        rows = [*_quality(self._view), *_speed(history), *_totals(history)]
+        rows = [*_quality(self._view), *_speed(history), *_totals(history)]  # Chief first.
         for label, value in rows[: height - 3]:
             yield [(label, _MUTED), (value.rjust(width - len(label)), "")]
         if history.started:
@@ -50,11 +50,12 @@ def _speed(history: History) -> Iterable[tuple[str, str]]:
         yield "Gradient norm", f"{progress.grad_norm:.3g}"
         yield "Tokens/s", f"{progress.tokens_per_second:,.0f}"
         yield "Step time", f"{step_seconds * 1000:,.0f} ms"
-        yield "Tokens seen", format_count(progress.tokens)
-        yield "Time trained", format_duration(progress.seconds)
 
 
 def _totals(history: History) -> Iterable[tuple[str, str]]:
     yield "Last saved", "–" if history.saved_step is None else f"step {history.saved_step:,}"
+    if progress := history.progress:
+        yield "Tokens seen", format_count(progress.tokens)
+        yield "Time trained", format_duration(progress.seconds)
     if history.started:
-        yield "Parameters", format_count(history.started.trainable_parameters)
+        yield "Trained weights", format_count(history.started.trainable_parameters)

@@ -36,10 +36,13 @@ class RunTable(Painted, can_focus=True):
         self._marks: Mapping[Path, Span] = {}
         self._top = 0
 
-    def show(self, runs: Sequence[RunSummary], marks: Mapping[Path, Span]) -> None:
-        """The cursor stays on its run, wherever that now is."""
+    def show(
+        self, runs: Sequence[RunSummary], marks: Mapping[Path, Span], go_to: Path | None
+    ) -> None:
+        """Without `go_to`, the cursor stays on its run, wherever that now is."""
         paths = [run.path for run in runs]
         held = self._runs[self.cursor].path if self._runs else None
+        held = go_to if go_to in paths else held
         nearest = max(0, min(self.cursor, len(runs) - 1))
         self.cursor = paths.index(held) if held in paths else nearest
         self._runs, self._marks = runs, marks
