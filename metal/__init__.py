@@ -3,7 +3,8 @@
 from mlxgpt.metal.attend import attention, attention_weights
 from mlxgpt.metal.cached import cached_attention
 from mlxgpt.metal.dispatch import KernelChoice, kernels_used, use_kernels
-from mlxgpt.metal.drop import dropout
+from mlxgpt.metal.drop import dropout, new_seeds
+from mlxgpt.metal.gating import GELU_TANH, SILU, SigmoidUnit, gate
 from mlxgpt.metal.norm import add_rms_norm, rms_norm
 from mlxgpt.metal.operation import forward_only
 from mlxgpt.metal.qkv import split_qkv
@@ -12,17 +13,22 @@ from mlxgpt.metal.rotation import Positions, Rotation
 from mlxgpt.metal.softmax import masked_softmax
 
 __all__ = [
+    "GELU_TANH",
+    "SILU",
     "KernelChoice",
     "Positions",
     "Rotation",
+    "SigmoidUnit",
     "add_rms_norm",
     "attention",
     "attention_weights",
     "cached_attention",
     "dropout",
     "forward_only",
+    "gate",
     "kernels_used",
     "masked_softmax",
+    "new_seeds",
     "rms_norm",
     "rope",
     "split_qkv",

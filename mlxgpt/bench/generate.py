@@ -32,8 +32,8 @@ Side = Ours | Theirs
 
 
 def measure(quick: bool) -> Iterator[Measurement]:
-    repeats = 2 if quick else 5
-    tokens = (8 if quick else 24) if backend() == "cpu" else (128 if quick else 200)
+    repeats = 2 if quick else 3
+    tokens = (8 if quick else 24) if backend() == "cpu" else 128
     with tempfile.TemporaryDirectory() as scratch:
         for shape in list(SHAPES)[: 1 if quick else None]:
             for bits in (None, 4):
@@ -47,7 +47,8 @@ def measure(quick: bool) -> Iterator[Measurement]:
         real_model = _cached(REAL_MODEL)
         yield _quoting(real_model, repeats) if real_model else _counting(Path(scratch), repeats)
         yield _small_preset(Path(scratch), repeats)
-        yield _start_to_exit(real_model or random_model, bool(real_model), min(repeats, 3))
+        if backend() != "cuda":  # There both sides would mostly time CUDA's own start.
+            yield _start_to_exit(real_model or random_model, bool(real_model), repeats)
 
 
 def _open(folder: Path) -> list[Side]:
