@@ -107,9 +107,10 @@ class CachedAttention(Operation):
         return mx.vjp(lambda *xs: self.reference(*xs, lengths), floats, list(cotangents))[1]
 
     def sample(self, batch: int, length: int) -> Inputs:
-        q = noise(0, (batch, 2, self.heads, self.width), self.dtype).swapaxes(1, 2)
+        """As many queries as rows, so that one row is a step of decoding."""
+        q = noise(0, (batch, batch, self.heads, self.width), self.dtype).swapaxes(1, 2)
         cache = (
-            noise(n, (batch, self.kv_heads, length + 2, self.width), self.dtype) for n in (1, 2)
+            noise(n, (batch, self.kv_heads, length + batch, self.width), self.dtype) for n in (1, 2)
         )
         return q, *cache, mx.array([length // (1 + 8 * row) for row in range(batch)])
 
