@@ -13,6 +13,14 @@ from mlxgpt.errors import InputError
 from mlxgpt.terminal import format_bytes
 
 PARTIAL_PREFIX = ".partial-"
+SIDECAR_PREFIX = "._"  # On exFAT and network drives, macOS keeps such a file beside each other one.
+
+
+def as_path(given: object, role: str) -> Path:
+    """A caller's path. No shell has expanded a `~` in Python, a settings file or `--out=~/x`."""
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"{role} must be a path, not {type(given).__name__}")
+    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path's can raise)
 
 
 @contextmanager
@@ -46,11 +54,18 @@ def remove_partial_files(folder: Path) -> None:
 def _remove(path: Path) -> None:
     with suppress(OSError):
         if path.is_dir():
-            import shutil
-
-            shutil.rmtree(path)
+            remove_folder(path)
         else:
             path.unlink()
+
+
+def remove_folder(path: Path) -> None:
+    """A sidecar vanishes along with its file, which a single pass would take for a failure."""
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        shutil.rmtree(path)  # Raises the cause.
 
 
 def _flush(path: Path) -> None:

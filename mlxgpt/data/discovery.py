@@ -3,8 +3,9 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path, PurePath
 from typing import IO
 
@@ -12,7 +13,9 @@ from mlxgpt.archives import damage_reported, open_archive
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.source import Source
 from mlxgpt.errors import InputError
+from mlxgpt.files import as_path
 from mlxgpt.notices import notice
+from mlxgpt.runs.folder import is_run
 
 Paths = Sequence[str | Path] | str | Path
 
@@ -37,7 +40,7 @@ _SPLIT = re.compile(r"(train|valid|validation|val|dev|test)(-\d+-of-\d+[-\w]*)?"
 
 def find_sources(paths: Paths, omissions: Omissions) -> Iterator[Source]:
     """Every readable file, in a fixed order. One in an archive is valid until the next."""
-    for source in _sources_on_disk(paths, omissions):
+    for source in _named_sources(paths, omissions):
         if source.suffix == ".zip":
             yield from _archive_members(source, omissions)
         else:
@@ -47,7 +50,7 @@ def find_sources(paths: Paths, omissions: Omissions) -> Iterator[Source]:
 def fingerprint(paths: Paths) -> str:
     """Changes when the content, order or format of the files does, but not when they move."""
     digest = hashlib.sha256()
-    for source in _sources_on_disk(paths, Omissions()):
+    for source in _named_sources(paths, Omissions()):
         digest.update(ascii((source.suffix, source.size)).encode())
         with damage_reported(source.name), source.open() as stream:
             while block := stream.read(min(source.size, 1 << 20)):
@@ -56,33 +59,70 @@ def fingerprint(paths: Paths) -> str:
 
 
 def split_paths(paths: Paths) -> tuple[list[Path], list[Path]]:
-    """Training and validation paths. Only a folder with a `train` file has the second kind."""
+    """Training and validation paths. Only a folder or zip with a `train` part has the second."""
     train: list[Path] = []
     valid: list[Path] = []
     omissions = Omissions()
     for path in as_paths(paths):
-        files = _folder_files(path, Omissions()) if path.is_dir() else []
-        if not any(file.parent == path and _split_of(file) == "train" for file in files):
+        if "train" not in _splits_within(path, Omissions()).values():
             train.append(path)
             continue
-        for file in _folder_files(path, omissions):
-            if _split_of(file) == "test":
+        for file, split in _splits_within(path, omissions).items():
+            if split == "test":
                 omissions.add("test files, which are kept for `mlxgpt eval`", str(file))
             else:
-                (train if _split_of(file) in ("train", None) else valid).append(file)
+                (train if split in ("train", None) else valid).append(file)
     for sentence in omissions.sentences():
         notice(sentence)
     return train, valid
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    listed = [paths] if isinstance(paths, str | Path) else paths
-    return [Path(os.path.expanduser(path)) for path in listed]  # noqa: PTH111 (Path's can raise)
+    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
+    return [as_path(path, "data") for path in (paths if is_many else [paths])]  # type: ignore[union-attr]
 
 
-def _split_of(file: Path) -> str | None:
-    match = _SPLIT.fullmatch(file.stem)
-    return match[1].lower() if match else None
+def _splits_within(path: Path, omissions: Omissions) -> dict[Path, str | None]:
+    """The part that each file belongs to, by its name or its folder's, where the files fork."""
+    if os.path.isdir(path):  # noqa: PTH112 - False for an impossible name too.
+        files = _folder_files(path, omissions)
+    elif _is_archive(path):
+        files = [Path(member.name) for member in find_sources(path, omissions)]
+    else:
+        return {}
+    if len(files) < 2:
+        return {}
+    depth = len(Path(os.path.commonpath(files)).parts)
+    splits = {}
+    for file in files:
+        names = (*file.parts[depth:-1][:1], file.stem)
+        splits[file] = next((m[1].lower() for name in names if (m := _SPLIT.fullmatch(name))), None)
+    # A train.txt deep in a tree of other things does not make the tree a data set.
+    tops = {PurePath(file.parts[depth]).stem for file in files if splits[file] == "train"}
+    return splits if any(map(_SPLIT.fullmatch, tops)) else {}
+
+
+def _is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".zip" and os.path.isfile(path)  # noqa: PTH113
+
+
+def _archive_around(path: Path) -> Path | None:
+    return next(filter(_is_archive, path.parents), None)
+
+
+def _named_sources(paths: Paths, omissions: Omissions) -> Iterator[Source]:
+    """A path may lead into an archive, as in data.zip/test.jsonl."""
+    for archive, group in groupby(as_paths(paths), _archive_around):
+        if archive is None:
+            yield from _sources_on_disk(list(group), omissions)
+            continue
+        wanted = set(group)
+        for member in find_sources(archive, Omissions()):
+            if Path(member.name) in wanted:
+                wanted.remove(Path(member.name))
+                yield member
+        if wanted:
+            raise InputError(f"{min(wanted)}: no such data file in the archive")
 
 
 def _sources_on_disk(paths: Paths, omissions: Omissions) -> Iterator[Source]:
@@ -114,6 +154,10 @@ def _folder_files(root: Path, omissions: Omissions) -> list[Path]:
 
     found = []
     for parent, folders, names in os.walk(root, onerror=unreadable):
+        if is_run(parent):  # As after `mlxgpt train .`, which writes to ./runs.
+            omissions.add("run folders", parent)
+            folders.clear()
+            continue
         folders[:] = [name for name in folders if _is_visible((name,), parent, omissions)]
         for folder in folders:
             if Path(parent, folder).is_symlink():

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from mlxgpt.errors import InputError
+from mlxgpt.files import SIDECAR_PREFIX
 from mlxgpt.files import PARTIAL_PREFIX, read_json, remove_partial_files, require_format, write_json
 
 RUN_FORMAT = 1
@@ -51,11 +52,26 @@ def require_free(path: Path) -> None:
         raise InputError(
             f"{path} already holds a run. Use `mlxgpt resume`, or choose another --out."
         )
-    debris = (_OWNER_LOCK, _ALIVE_LOCK, PARTIAL_PREFIX, ".DS_Store")
+    debris = (_OWNER_LOCK, _ALIVE_LOCK, PARTIAL_PREFIX, ".DS_Store", SIDECAR_PREFIX)
     if path.exists() and not (
         path.is_dir() and all(entry.name.startswith(debris) for entry in path.iterdir())
     ):
         raise InputError(f"{path} already exists and is not an empty folder. Choose another --out.")
+    nearest = next(place for place in (path, *path.resolve().parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, so no run can go inside it. Choose another --out.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{nearest} is read-only, so no run can go there. Choose another --out.")
+
+
+def base_places(pin: dict[str, Any], run: Path | None) -> list[Path]:
+    """Where a tuned run's base may be: where it was, moved along with the run, or next to it."""
+    original = Path(str(pin.get("source")))
+    if run is None:
+        return [original]
+    sibling = f"../{original.name}"
+    ways = (str(pin.get("source_from_run") or sibling), sibling)
+    return [original, *(Path(os.path.normpath(run.resolve() / way)) for way in ways)]
 
 
 class Run:

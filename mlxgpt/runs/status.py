@@ -1,15 +1,17 @@
 """What state runs are in, without loading a model."""
 
-import shutil
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
 from mlxgpt.errors import InputError
+from mlxgpt.files import PARTIAL_PREFIX, remove_folder
 from mlxgpt.runs.events import Failed, Finished
-from mlxgpt.runs.folder import RUNS_ROOT, Run, is_run
+from mlxgpt.runs.folder import RUNS_ROOT, Run, base_places, is_run
 from mlxgpt.runs.history import History, Point
 from mlxgpt.runs.launch import launch_error, log_path
 from mlxgpt.runs.log import HistoryReader
@@ -109,7 +111,8 @@ def find_runs(root: Path = RUNS_ROOT) -> list[Run]:
     if is_run(root):
         return [Run(root)]
     records = sorted([*root.glob("*/run.json"), *root.glob("*/*/run.json")])
-    return [Run(record.parent) for record in records]
+    folders = (record.parent for record in records)
+    return [Run(folder) for folder in folders if not folder.name.startswith(PARTIAL_PREFIX)]
 
 
 def list_runs(root: Path = RUNS_ROOT) -> list[RunSummary]:
@@ -117,11 +120,21 @@ def list_runs(root: Path = RUNS_ROOT) -> list[RunSummary]:
     return sorted(map(summarize, find_runs(root)), key=lambda run: run.created, reverse=True)
 
 
+def _tuned_on(folder: Path) -> Iterator[Run]:
+    for run in [*find_runs(folder.parent), *find_runs()]:
+        with suppress(InputError):
+            places = base_places(pin, run.path) if (pin := run.record.base) else []
+            if next(filter(Path.exists, places), None) == folder != run.path.resolve():
+                yield run
+
+
 def delete_run(run: Run) -> None:
-    """Refuses a run in progress, and any folder that is not a run."""
+    """Refuses a run in progress, the base of a tuned run, and any folder that is not a run."""
     folder = Run.open(run.path).path.resolve()
+    if tuned := next(_tuned_on(folder), None):
+        raise InputError(f"{tuned.path} was tuned on {run.name} and needs it. Delete that first.")
     with run.lock():
         log_path(folder).unlink(missing_ok=True)
-        shutil.rmtree(folder)
+        remove_folder(folder)
     if run.path.is_symlink():
         run.path.unlink()

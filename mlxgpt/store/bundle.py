@@ -2,8 +2,9 @@
 
 import contextlib
 import hashlib
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,12 @@ from mlxgpt.files import cache_dir, read_json, write_json
 from mlxgpt.store.checkpoints import keep_checkpoint
 
 if TYPE_CHECKING:
+    import mlx.core as mx
+
     from mlxgpt.model.network import Network
     from mlxgpt.tokenizer.base import Tokenizer
+
+Unread = dict[str, list["mx.array"]]  # The stored tensors that each module's are made from.
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,15 @@ class Origin:
     config: dict[str, Any] | None = None  # The published config.json: its own, or its base's.
     was_packed: bool = False  # Its weights lie on a grid of a few bits, even once unpacked.
 
-    def pin(self) -> dict[str, Any]:
+    def pin(self, run: Path | None = None) -> dict[str, Any]:
         """What `open_pinned` needs to find this very model. A run then keeps its checkpoint."""
         if self.step is not None:
             with contextlib.suppress(OSError):  # A read-only run prunes nothing.
                 keep_checkpoint(self.files[0])
+        way = os.path.relpath(self.source, run.resolve()) if run and not self.revision else None
         return {
             "source": self.source,
+            "source_from_run": way,
             "revision": self.revision,
             "step": self.step,
             "digest": self.digest(),
@@ -49,6 +56,7 @@ class Bundle:
     is_chat: bool  # Prompts go through the chat template unless asked otherwise.
     origin: Origin
     has_markers: bool = True  # False if trained on one text, which has no special token in it.
+    unread: Unread = field(default_factory=dict)  # Empty once the weights are in memory.
 
 
 def _file_digest(path: Path) -> str:

@@ -147,10 +147,11 @@ def keep_checkpoint(path: Path) -> None:
 
 
 def _checksum(tensors: dict[str, "mx.array"], *facts: object) -> int:
-    """A CRC of the names and facts, plus the sum of all 32-bit words, which runs at memory speed."""
+    """A CRC of the names and facts, plus the sum of all 32-bit words, which is quick."""
     import mlx.core as mx
 
     shapes = sorted((name, x.shape) for name, x in tensors.items())
+    mx.eval(tensors)  # macOS ends GPU work that waits on a slow drive.
     sums = [x.astype(mx.float32).reshape(-1).view(mx.uint32).sum() for x in tensors.values()]
     mx.eval(sums)
     described = zlib.crc32(json.dumps([shapes, facts]).encode())

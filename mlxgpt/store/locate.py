@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from mlxgpt.errors import InputError
+from mlxgpt.files import as_path
 from mlxgpt.runs.folder import RUNS_ROOT, is_run
 from mlxgpt.store import hub
 from mlxgpt.store.model_folder import CONFIG, describe_folder
@@ -25,10 +26,9 @@ class Location:
 
 def locate(source: str | Path, *, weights: bool = True) -> Location:
     """A path that exists wins over a hub name. Without `weights`, a download leaves them out."""
-    name = str(source)
+    name, path = str(source), as_path(source, "model")
     if not name.strip():
         raise InputError("No model was named. Give a run, a model folder, a hub name or a zip.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 - leaves an unknown ~user as it is.
     if os.path.exists(path):  # noqa: PTH110 - False for an impossible name too.
         return Location(_kind_of(path), path, name, str(path.resolve()))
     if not hub.could_be_hub_name(name) or _is_beside_runs(path):

@@ -7,7 +7,7 @@ from typing import Any
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.files import read_json
-from mlxgpt.runs.folder import Run
+from mlxgpt.runs.folder import Run, base_places
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.checkpoints import Choice
 from mlxgpt.store.locate import ADAPTER_CONFIG, Location, locate
@@ -37,7 +37,7 @@ def open_model(
         bundle, adapter = _open_zip(location, locate(adapter).path), None
     else:
         bundle = _open(location, dtype, checkpoint)
-    settle(bundle.network, dtype, bits)
+    settle(bundle.network, dtype, bits, bundle.unread)
     if adapter is not None:
         from mlxgpt.store.adapters import load_adapter
 
@@ -59,7 +59,7 @@ def open_pinned(
             f"The base model {pin['source']} has changed since it was tuned on, so the tuning no "
             "longer fits it. Put the original back, or fine-tune again."
         )
-    settle(bundle.network, dtype, bits)
+    settle(bundle.network, dtype, bits, bundle.unread)
     return bundle
 
 
@@ -139,8 +139,7 @@ def _locate_pinned(pin: Pin, beside: Path | None, weights: bool) -> Location:
         raise InputError("The run's record is damaged: it does not name its base model.")
     if pin.get("revision"):
         return locate(f"{source}@{pin['revision']}", weights=weights)
-    places = [Path(source)] + ([beside.resolve().parent / Path(source).name] if beside else [])
-    for place in places:
+    for place in base_places(pin, beside):
         if os.path.exists(place) and not (beside and place.samefile(beside)):  # noqa: PTH110
             return locate(place)
     raise InputError(

@@ -7,18 +7,26 @@ from mlxgpt.data.discovery import Paths, as_paths
 from mlxgpt.errors import InputError
 from mlxgpt.finetune_settings import FinetuneSettings
 from mlxgpt.model.gpt import GPT
+from mlxgpt.model.lora import Adapters
 from mlxgpt.model.quantize import quantize
 from mlxgpt.notices import notice
-from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free
+from mlxgpt.runs.folder import Run, RunRecord
 from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.families import FAMILIES
+from mlxgpt.store.locate import locate
 from mlxgpt.store.open import describe_model, open_model, open_pinned, open_tokenizer
 from mlxgpt.store.run_model import run_tokenizer
 from mlxgpt.training.conduct import conduct
 from mlxgpt.training.finetune_job import Material, build_tuning
 from mlxgpt.training.job import Callback, Job, Result
 from mlxgpt.training.memory import Estimate, compute_dtype, plan_memory
-from mlxgpt.training.recorded import create_run, describe_data, recorded_data, recorded_settings
+from mlxgpt.training.recorded import (
+    create_run,
+    describe_data,
+    free_place,
+    recorded_data,
+    recorded_settings,
+)
 
 
 def finetune(
@@ -63,10 +71,11 @@ def open_base(run: Run) -> Bundle:
 
 
 def _begin(model: str | Path, paths: list[Path], settings: FinetuneSettings) -> tuple[Run, Job]:
-    out = settings.out or default_run_path(paths[0].resolve().stem)
-    require_free(out)
+    name = paths[0].resolve().stem
+    out = free_place(settings, name)
     material, place = Material.read(paths, settings), describe_data(paths, out)
-    base = open_model(model, dtype=compute_dtype(settings), bits=settings.bits)
+    base = _open_whole_model(model, settings)
+    pin = base.origin.pin(out)  # At once, or a base that is still training could prune it.
     tuning = build_tuning(base, material, settings)
     job, tuned = tuning.job, tuning.job.bundle
     plan_memory(tuned.network, job.settings, job.batches.largest_shape)  # Refuses before writing.
@@ -76,10 +85,20 @@ def _begin(model: str | Path, paths: list[Path], settings: FinetuneSettings) -> 
     record = RunRecord(
         kind="finetune",
         settings=job.settings.model_dump(mode="json", exclude={"out"}),
-        base=base.origin.pin(),
+        base=pin,
         data=place | facts | {"base_name": base.name, "trial": tuning.trial},
     )
-    return create_run(out, record, tuned.tokenizer), job
+    return create_run(free_place(settings, name), record, tuned.tokenizer), job
+
+
+def _open_whole_model(model: str | Path, settings: FinetuneSettings) -> Bundle:
+    base = open_model(model, dtype=compute_dtype(settings), bits=settings.bits)
+    # A pin names one model, so an adapter would be missing whenever the run was opened again.
+    if Adapters(base.network).active and locate(model).kind == "adapter":
+        raise InputError(
+            f"{model} is an adapter. Merge it into its base with `mlxgpt export`, and tune that."
+        )
+    return base
 
 
 def _required(data: Paths) -> list[Path]:

@@ -31,8 +31,8 @@ class StopSignals:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
+        is_second = time.monotonic() - self._received_at > _ECHO_SECONDS
         if not self.received:
             self.received, self._received_at = number, time.monotonic()
-        elif number == self.received == signal.SIGINT:
-            if time.monotonic() - self._received_at > _ECHO_SECONDS:
-                raise KeyboardInterrupt
+        elif is_second and number == self.received == signal.SIGINT:
+            raise KeyboardInterrupt
