@@ -19,7 +19,7 @@ from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.checkpoints import Choice
 from mlxgpt.store.open import describe_model, open_model
-from mlxgpt.store.precision import parse_dtype
+from mlxgpt.store.precision import parse_dtype, read_in
 
 Format = Literal["hf", "mlx", "gguf", "peft", "adapter", "teachable"]
 
@@ -110,6 +110,7 @@ def _write_model(
     bundle: Bundle, path: Path, format: str, bits: int | None, dtype: mx.Dtype | None
 ) -> None:
     _merge(bundle, format, bits)
+    read_in(bundle.network, {}, "A smaller export is --format mlx with --bits, or adapter.")
     if format == "teachable":
         from mlxgpt.exporters.teachable import write_teachable
 
@@ -129,7 +130,7 @@ def _merge(bundle: Bundle, format: str, bits: int | None) -> None:
             "its weights' names. Use --format mlx or adapter."
         )
     would_round_away = bits == 4 and bundle.origin.was_packed and adapters.active
-    adapters.merge()
+    adapters.merge(lazy=True)
     if would_round_away:
         notice("Put back on its base's 4-bit grid, the tuning would round away, so it gets 8 bits.")
         quantize(network, 8)

@@ -114,16 +114,20 @@ class Adapters:
         if name == self.active:
             self._shelf.active = new_name
 
-    def merge(self, name: str | None = None) -> None:
+    def merge(self, name: str | None = None, *, lazy: bool = False) -> None:
         """Fold an adapter (the attached one, if any, by default) into the weights for good.
 
-        The others were trained for the weights as they were, so they are dropped.
+        The others were trained for the weights as they were, so they are dropped. With `lazy`
+        nothing is computed yet, so a matrix that is packed again never stays unpacked.
         """
         if (name := name or self.active) is None:
             return
         self.attach(name, trainable=True)  # Keeps the factors in float32.
         for path in list(self._adapted()):  # One at a time, so that the old matrices are freed.
-            self._put({path: matrix_layers(self._network)[path].merged()})
+            layer = matrix_layers(self._network)[path].merged()
+            self._put({path: layer})
+            if not lazy:
+                mx.eval(layer.parameters())
         self._shelf.adapters.clear()
         self._shelf.active, self._shelf.in_training = None, False
 

@@ -69,7 +69,6 @@ class LowRank(nn.Module):
         layer.weight = mx.addmm(weight.astype(mx.float32), b, a).astype(weight.dtype)
         if "bias" in self.base:
             layer.bias = self.base.bias
-        mx.eval(layer.parameters())
         return layer
 
     def _add_update(self, y: mx.array, x: mx.array) -> mx.array:

@@ -10,6 +10,7 @@ from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.quantize import PACKED, packed_layer, packing_of, unpack
+from mlxgpt.store.bundle import Unread
 from mlxgpt.store.families import FAMILIES
 from mlxgpt.store.hf_names import Part, published_parts
 
@@ -22,25 +23,27 @@ _UNUSED = re.compile(
 )
 
 
-def build_network(architecture: Architecture, stored: Tensors, name: str) -> GPT:
+def build_network(architecture: Architecture, stored: Tensors, name: str) -> tuple[GPT, Unread]:
     """Takes the tensors out of `stored`, so that each is freed once it has been converted."""
     family = FAMILIES[architecture.family]
     # mlx-lm saves GPT-2 under "model.", with its matrices already turned.
     turn = family.transposed and "model.wte.weight" not in stored
     tensors = _under_standard_names(stored, family.block_prefix.partition(".")[0])
     network = GPT(_settle_head(architecture, tensors, family.outer["embedding"]))
-    parts = published_parts(architecture)
+    parts, unread = published_parts(architecture), {}
     try:
         for path, module in network.named_modules():
             if "weight" in module:
                 turned = turn and path.startswith("blocks.")
+                names = [f"{part.name}.{kind}" for part in parts[path] for kind in PACKED]
+                unread[path] = [tensors[name] for name in names if name in tensors]
                 found = [_take(tensors, part, module, turned) for part in parts[path]]
                 _fill(network, path, module, _stack(found, module), family.gain_offset)
         if tensors:
             raise InputError(f"config.json has no place for the tensor {min(tensors)}")
     except InputError as error:
         raise InputError(f"{name} cannot be opened: {error}.") from None
-    return network
+    return network, unread
 
 
 def _under_standard_names(stored: Tensors, root: str) -> Tensors:
@@ -60,6 +63,7 @@ def _settle_head(architecture: Architecture, tensors: Tensors, embedding: str) -
     if not architecture.tied or "lm_head.weight" not in tensors:
         return architecture
     table = tensors.get(f"{embedding}.weight")
+    mx.eval(table, tensors["lm_head.weight"])  # Before the GPU is asked: see `read_in`.
     if table is not None and not mx.array_equal(table, tensors["lm_head.weight"]):
         return architecture.model_copy(update={"tied": False})
     for kind in PACKED:

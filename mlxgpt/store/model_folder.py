@@ -7,7 +7,7 @@ from mlxgpt.errors import InputError
 from mlxgpt.files import read_json
 from mlxgpt.model.network import Network
 from mlxgpt.model.quantize import stored_bits
-from mlxgpt.store.bundle import Bundle, Origin
+from mlxgpt.store.bundle import Bundle, Origin, Unread
 from mlxgpt.store.hf_config import Config, is_implemented, read_architecture
 from mlxgpt.store.hf_weights import build_network
 from mlxgpt.store.weight_files import read_tensors, weight_files
@@ -45,9 +45,9 @@ def open_folder(folder: Path, name: str, source: str, revision: str | None) -> B
     if architecture is None:
         from mlxgpt.model.foreign import load_foreign
 
-        network = load_foreign(folder)
+        network, unread = load_foreign(folder), Unread()
     else:
-        network = build_network(architecture, tensors, name)
+        network, unread = build_network(architecture, tensors, name)
     tokenizer = load_tokenizer(folder)
     origin = Origin(
         source,
@@ -56,7 +56,7 @@ def open_folder(folder: Path, name: str, source: str, revision: str | None) -> B
         config=read_config(folder, name),
         was_packed=stored_bits(network) is not None,
     )
-    return Bundle(network, tokenizer, name, tokenizer.has_chat_template, origin)
+    return Bundle(network, tokenizer, name, tokenizer.has_chat_template, origin, unread=unread)
 
 
 def _refuse_other_packing(config: Config, name: str) -> None:

@@ -1,5 +1,7 @@
 """Brings a network that was just read into memory, in the precision that it will compute in."""
 
+from collections.abc import Iterator
+
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
@@ -7,6 +9,7 @@ from mlxgpt import machine
 from mlxgpt.errors import InputError
 from mlxgpt.model.network import Network
 from mlxgpt.model.quantize import dequantize, quantize, stored_bits
+from mlxgpt.store.bundle import Unread
 from mlxgpt.terminal import format_bytes
 
 Precision = mx.Dtype | str | None  # None is what suits the device.
@@ -23,10 +26,11 @@ def parse_dtype(dtype: mx.Dtype | str) -> mx.Dtype:
     return _DTYPES[dtype]
 
 
-def settle(network: Network, dtype: Precision, bits: int | None) -> None:
-    # TeachableLLM's models are tiny, and their makers know them in float32.
-    is_teachable = network.architecture.family.startswith("teachable")
-    dtype = parse_dtype(dtype or (mx.float32 if is_teachable else machine.compute_dtype()))
+def settle(
+    network: Network, dtype: Precision, bits: int | None, unread: Unread | None = None
+) -> None:
+    unread = unread or _by_module(network)
+    dtype = parse_dtype(dtype or _suitable_dtype(network))
     if bits is not None:
         if (stored_bits(network) or 0) > bits:
             dequantize(network)
@@ -36,7 +40,27 @@ def settle(network: Network, dtype: Precision, bits: int | None) -> None:
     if bits is None and _is_better_unpacked(network):
         dequantize(network)
     network.eval()
-    _read_in(network)
+    read_in(network, unread, "Use --bits 4, or a smaller model.")
+
+
+def _suitable_dtype(network: Network) -> mx.Dtype:
+    family = network.architecture.family
+    if family.startswith("teachable"):  # These are tiny, and their makers know them in float32.
+        return mx.float32
+    tensors = (x for group in _by_module(network).values() for x in group)
+    floats = (x for x in tensors if mx.issubdtype(x.dtype, mx.floating))
+    is_half = max(floats, key=lambda x: x.size).dtype == mx.float16
+    # M1 and M2 only emulate bfloat16, so float16 is kept. Gemma's activations overflow it.
+    if is_half and machine.backend() == "metal" and not family.startswith("gemma"):
+        return mx.float16
+    return machine.compute_dtype()
+
+
+def _by_module(network: Network) -> Unread:
+    groups: Unread = {}
+    for name, tensor in dict(tree_flatten(network.parameters())).items():
+        groups.setdefault(name.rpartition(".")[0], []).append(tensor)
+    return groups
 
 
 def _is_better_unpacked(network: Network) -> bool:
@@ -46,22 +70,30 @@ def _is_better_unpacked(network: Network) -> bool:
     return 4 * network.architecture.parameters < machine.memory_limit() // 2
 
 
-def _read_in(network: Network) -> None:
-    """A piece at a time, so that the stored copy and the converted one never both exist whole."""
-    tensors = list(dict(tree_flatten(network.parameters())).values())
-    needed, limit = sum(tensor.nbytes for tensor in tensors), machine.memory_limit()
-    if needed > limit:
+def read_in(network: Network, unread: Unread, advice: str) -> None:
+    """A piece at a time, so that the stored copy and the converted one never both exist whole.
+
+    Each piece is read before it is converted: macOS ends GPU work that waits on a slow drive.
+    """
+    groups, limit = _by_module(network), machine.memory_limit()
+    sizes = {path: sum(tensor.nbytes for tensor in group) for path, group in groups.items()}
+    if (needed := sum(sizes.values())) > limit:
         raise InputError(
             f"The weights take {format_bytes(needed)}, and this machine has room for "
-            f"{format_bytes(limit)}. Use --bits 4, or a smaller model."
+            f"{format_bytes(limit)}. {advice}"
         )
-    pending: list[mx.array] = []
-    size = 0
-    for tensor in tensors:
-        pending.append(tensor)
-        size += tensor.nbytes
-        if size > _BYTES_AT_ONCE:
-            mx.eval(pending)
-            pending, size = [], 0
-    mx.eval(pending)
+    for paths in _pieces(sizes):
+        mx.eval([unread.pop(path, []) for path in paths])
+        mx.eval([groups[path] for path in paths])
+    unread.clear()
     mx.clear_cache()
+
+
+def _pieces(sizes: dict[str, int]) -> Iterator[list[str]]:
+    paths, total = [], 0
+    for path, size in sizes.items():
+        paths.append(path)
+        if (total := total + size) > _BYTES_AT_ONCE:
+            yield paths
+            paths, total = [], 0
+    yield paths

@@ -87,7 +87,7 @@ def _is_whole(architecture: Architecture, choice: AdapterChoice, tensors: Tensor
 def _deciding_files(path: Path) -> tuple[Path, ...]:
     if not path.is_dir():
         return (path,)
-    return tuple(sorted([*path.glob("*.json"), *path.glob("*.bin"), *path.glob(WEIGHTS)]))
+    return tuple(sorted([*path.glob("[!.]*.json"), *path.glob("[!.]*.bin"), *path.glob(WEIGHTS)]))
 
 
 def _build(architecture: Architecture, choice: AdapterChoice, tensors: Tensors) -> GPT:
