@@ -31,6 +31,10 @@ _MODULES = {
     "export": "exporters.export",
 }
 
+if sys.platform == "darwin":
+    # macOS otherwise ends GPU work that makes the display wait. Read once, at Metal's first use.
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
+
 if sys.platform == "linux":
     # On CUDA, MLX otherwise raises once it has seen some hundreds of distinct graphs.
     os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")

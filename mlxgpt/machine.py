@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CAFFEINATE = "/usr/bin/caffeinate"
 _SMALLEST_CACHE = 256 * 2**20
+_PAGE_ROUNDING = 32 * 2**20  # Metal counts small buffers in whole pages.
 
 # Lower-case fragments of the errors that MLX raises or passes on from Metal and CUDA.
 _OUT_OF_MEMORY = (
@@ -74,7 +75,10 @@ def limit_memory(needed_bytes: int) -> None:
     limit = memory_limit()
     mx.set_cache_limit(max(_SMALLEST_CACHE, min(needed_bytes, limit - needed_bytes)))
     if backend() == "metal":
-        mx.set_wired_limit(limit)  # Only buffers that exist are wired; they are never paged out.
+        # The weights that are loaded are never paged out. Buffers that come and go stay unwired:
+        # freeing wired ones under load can crash macOS (github.com/ml-explore/mlx/issues/3186).
+        mx.clear_cache()
+        mx.set_wired_limit(min(limit, mx.get_active_memory() + _PAGE_ROUNDING))
 
 
 @contextmanager
@@ -111,6 +115,11 @@ def explain_device_error(error: BaseException) -> MlxgptError | None:
         return MlxgptError(
             "macOS stopped the GPU because one step held it too long for the display to stay "
             "responsive. Use a smaller batch or a shorter context, or let the display sleep."
+        )
+    if "no metal device available" in text:
+        return MlxgptError(
+            "This process may not use the GPU, as happens in a sandbox or a virtual machine. "
+            "Run mlxgpt from a terminal on the Mac itself."
         )
     if "command buffer execution failed" in text:
         return MlxgptError(f"The GPU failed, possibly because of another app: {error}")

@@ -13,8 +13,14 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from mlxgpt.errors import InputError
-from mlxgpt.files import SIDECAR_PREFIX
-from mlxgpt.files import PARTIAL_PREFIX, read_json, remove_partial_files, require_format, write_json
+from mlxgpt.files import (
+    PARTIAL_PREFIX,
+    SIDECAR_PREFIX,
+    read_json,
+    remove_partial_files,
+    require_format,
+    write_json,
+)
 
 RUN_FORMAT = 1
 RUNS_ROOT = Path("runs")

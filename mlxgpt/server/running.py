@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import os
+import resource
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -79,9 +80,16 @@ def open_server(
 ) -> Iterator[Server]:
     """The address is settled first, so that a mistake in it shows before a long download."""
     listener, access = _listen(host, port, api_key or os.environ.get("MLXGPT_API_KEY"))
+    _allow_open_files(8 * limits.MAX_SERVER_REQUESTS)  # Idle connections count too.
     opener = partial(_with_adapters, open_model, adapters)
     with listener, Worker(opener, limits.MAX_SERVER_REQUESTS) as worker:
         yield Server(Served(worker, source), access, listener)
+
+
+def _allow_open_files(count: int) -> None:
+    """macOS starts a process with 256, which would run out before a request is told to wait."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
 def _with_adapters(open_model: Callable[[], Model], paths: Sequence[str | Path]) -> Model:

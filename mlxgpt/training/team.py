@@ -30,7 +30,9 @@ def _give_up() -> None:
 
 class Team:
     def __init__(self) -> None:
-        self._group = mx.distributed.init()
+        # Left to choose, MLX loads and starts any MPI that it finds, such as Anaconda's.
+        launched = {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys()
+        self._group = mx.distributed.init(backend="any" if launched else "ring")
         self.rank, self.size = self._group.rank(), self._group.size()
         self.leads = self.rank == 0  # Only the leader reads and writes the run folder.
 

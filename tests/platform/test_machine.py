@@ -5,42 +5,36 @@ import sys
 import mlx.core as mx
 import numpy as np
 import pytest
+from support.mac import GIB, describe_mac
 
 from mlxgpt import machine
 
-GB = 10**9
 FAILED = "[METAL] Command buffer execution failed"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a Mac has Accelerate")
 
 
 @pytest.fixture
 def mac(monkeypatch):
-    """A 16 GB Mac, with the keys that MLX's metal/device_info.cpp gives. Records limits set."""
-    info = {
-        "device_name": "Apple M2",
-        "max_recommended_working_set_size": 11 * GB,
-        "memory_size": 16 * GB,
-    }
-    asked = {}
-    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-    monkeypatch.setattr(mx, "device_info", lambda: info)
-    monkeypatch.setattr(mx, "set_cache_limit", lambda size: asked.update(cache=size))
-    monkeypatch.setattr(mx, "set_wired_limit", lambda size: asked.update(wired=size))
-    return asked
+    """With 12 GiB for arrays. Holds the limits that were set."""
+    return describe_mac(monkeypatch, gibibytes=18)
 
 
 def test_a_mac_is_described(mac):
-    assert (machine.device_name(), machine.memory_limit()) == ("Apple M2 (Metal)", 11 * GB)
+    assert (machine.device_name(), machine.memory_limit()) == ("Apple M2 (Metal)", 12 * GIB)
     assert machine.compute_dtype() == mx.bfloat16
 
 
-@pytest.mark.parametrize(
-    ("needed", "cache"), [(2 * GB, 2 * GB), (9 * GB, 2 * GB), (20 * GB, 2**28)]
-)
-def test_a_mac_caches_what_fits_and_never_wires_more_than_it_may(mac, needed, cache):
-    machine.limit_memory(needed)
-    assert mac == {"cache": cache, "wired": 11 * GB}
+@pytest.mark.parametrize(("needed", "cache"), [(2, 2), (9, 3), (20, 0.25)])
+def test_a_mac_caches_what_fits(mac, needed, cache):
+    machine.limit_memory(needed * GIB)
+    assert mac["cache"] == cache * GIB
+
+
+@pytest.mark.parametrize(("loaded", "wired"), [(0, 0), (4, 4), (13, 12)])
+def test_a_mac_wires_only_what_is_loaded(mac, monkeypatch, loaded, wired):
+    monkeypatch.setattr(mx, "get_active_memory", lambda: loaded * GIB)
+    machine.limit_memory(8 * GIB)
+    assert wired <= mac["wired"] / GIB < wired + 0.05
 
 
 def test_a_mac_stays_awake_for_exactly_the_block(monkeypatch):
@@ -68,6 +62,7 @@ def test_a_mac_stays_awake_for_exactly_the_block(monkeypatch):
         (f"{FAILED}: Insufficient Memory (00000008).", "Out of memory"),
         (f"{FAILED}: Impacting Interactivity (0000000e).", "too long"),
         (f"{FAILED}: Caused GPU Timeout Error (00000002).", "too long"),
+        ("[metal::load_device] No Metal device available. This typically", "sandbox"),
         (f"{FAILED}: Discarded (00000005).", "Discarded"),
     ],
 )

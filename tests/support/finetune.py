@@ -16,7 +16,7 @@ from mlxgpt.model.gpt import GPT
 from mlxgpt.model.lora import new_adapter
 from mlxgpt.model.projections import select_projections
 
-TOLERANCE = 2e-2 if machine.backend() == "cuda" else 2e-4  # CUDA's float32 products are TF32.
+TOLERANCE = 2e-4 if machine.backend() == "cpu" else 2e-2  # CUDA and M5 multiply in TF32.
 TINY = Architecture(
     family="llama",
     vocab_size=320,

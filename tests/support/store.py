@@ -19,8 +19,8 @@ from mlxgpt.tokenizer import train_tokenizer
 
 VOCAB = 320
 IDS = [int(n) for n in np.random.default_rng(0).integers(5, 240, 24)]
-# A CUDA GPU multiplies float32 at lower precision.
-TOLERANCE = 5e-2 if machine.backend() == "cuda" else 1e-3
+# CUDA, and Metal from the M5 on, multiply float32 at lower precision.
+TOLERANCE = 1e-3 if machine.backend() == "cpu" else 5e-2
 
 CORPUS = "The ferry left at 7:45, and the fishermen's boats followed it.\n  Café 图书馆 🪁\n" * 9
 SCRATCH = Architecture(

@@ -35,8 +35,9 @@ float checker_shuffle_xor(float value, int mask, int line);
 #define threadgroup __attribute__((address_space(3)))
 #define THREADGROUP_ARRAY(type, name, count) static threadgroup type name[count]
 // Clang cannot call the members of an object in another address space.
-typedef float half;
-typedef float bfloat;
+// As macros they are keywords, which is what they are in Metal.
+#define half float
+#define bfloat float
 #else
 #define device
 #define constant
@@ -101,4 +102,5 @@ inline float simd_shuffle_xor(float value, ushort mask, int line = __builtin_LIN
 using namespace metal;
 
 // Reserved in Metal, or absent from it.
-#pragma GCC poison double kernel vertex fragment goto new delete virtual
+#pragma GCC poison double kernel vertex fragment goto new delete virtual try throw
+#pragma GCC poison object_data ray_data threadgroup_imageblock coherent thread_local register

@@ -1,0 +1,58 @@
+"""A Mac, as far as a Linux CPU can play one."""
+
+import mlx.core as mx
+from support.metal_cpu import CheckedKernel
+
+from mlxgpt import metal
+
+GIB = 2**30
+_DECODING_WIDTHS = (64, 96, 128, 256)  # Those of Metal's attention kernel for few queries.
+
+
+def describe_mac(monkeypatch, gibibytes=8):
+    """Answers as MLX's metal/device_info.cpp does. Returns the limits that are set from now on."""
+    working_set = gibibytes * GIB * 2 // 3
+    info = {
+        "device_name": "Apple M2",
+        "max_recommended_working_set_size": working_set,
+        "memory_size": gibibytes * GIB,
+    }
+    limits = {}
+
+    def set_wired_limit(size):
+        assert size <= working_set, "[metal::set_wired_limit] larger than the working set"
+        limits["wired"] = size
+
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda: info)
+    monkeypatch.setattr(mx, "set_cache_limit", lambda size: limits.update(cache=size))
+    monkeypatch.setattr(mx, "set_wired_limit", set_wired_limit)
+    metal.use_kernels("auto")
+    return limits
+
+
+def play_mac(monkeypatch):
+    """Also runs the Metal text of our kernels. The checker evaluates, so nothing is compiled."""
+    describe_mac(monkeypatch)
+    monkeypatch.setattr(mx.fast, "metal_kernel", CheckedKernel)
+    monkeypatch.setattr(mx, "compile", lambda function, **_: function)
+    attention = _as_on_metal(mx.fast.scaled_dot_product_attention)
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
+
+
+def _as_on_metal(attention):
+    @mx.custom_function
+    def without_gradient(x):
+        return x
+
+    @without_gradient.vjp
+    def refuse(*_):
+        raise ValueError("the vector kernels do not produce a logsumexp")
+
+    def checked(q, k, v, **options):
+        result = attention(q, k, v, **options)
+        decodes = q.shape[2] <= 8 and q.shape[3] in _DECODING_WIDTHS
+        return without_gradient(result) if decodes else result
+
+    return checked
