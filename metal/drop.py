@@ -13,11 +13,13 @@ from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 _STEPS = 2**24  # A rate is a whole number of these.
 
 
-def dropout(x: mx.array, rate: float) -> mx.array:
-    """Zeroes a share `rate` of x and enlarges the rest, drawing on MLX's random state."""
+def dropout(x: mx.array, rate: float, seed: mx.array | None = None) -> mx.array:
+    """Zeroes a share `rate` of x and enlarges the rest. With no seed, it draws a new one."""
     require(x.ndim > 0, "dropout", "x of one or more axes", x=x)
     threshold = threshold_of(rate)
-    return run(Dropout(x.dtype, x.shape[-1], threshold), x, new_seed())[0] if threshold else x
+    if not threshold:
+        return x
+    return run(Dropout(x.dtype, x.shape[-1], threshold), x, new_seed() if seed is None else seed)[0]
 
 
 def threshold_of(rate: float) -> int:
@@ -26,8 +28,14 @@ def threshold_of(rate: float) -> int:
     return int(rate * _STEPS)
 
 
+def new_seeds(count: int) -> list[mx.array]:
+    """From MLX's random state. Drawing many costs the same few dispatches as drawing one."""
+    words = mx.random.uniform(shape=(2 * count,)).view(mx.uint32)
+    return list(mx.split(words, count)) if count > 1 else [words]
+
+
 def new_seed() -> mx.array:
-    return mx.random.uniform(shape=(2,)).view(mx.uint32)
+    return new_seeds(1)[0]
 
 
 def sample_seed() -> mx.array:

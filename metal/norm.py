@@ -1,12 +1,13 @@
-"""RMSNorm, alone or fused with the residual add before it."""
+"""RMSNorm, alone or fused with the dropout and the residual add before it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 
 from mlxgpt.metal.dispatch import run
+from mlxgpt.metal.drop import new_seed, plain_dropout, sample_seed, threshold_of
 from mlxgpt.metal.launch import GROUP, Constants, Team, ceil_div, launch, vector_size
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 
@@ -16,18 +17,26 @@ _THREADS_TO_FILL_A_GPU = 2**15
 
 def rms_norm(x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
     """`x / sqrt(mean(x**2) + eps) * gain` over the last axis, in x's dtype."""
-    return run(_variant("rms_norm", x, gain, eps), x, None, gain)[0]
+    return run(_variant("rms_norm", x, gain, eps), x, None, gain, None)[0]
 
 
 def add_rms_norm(
-    x: mx.array, residual: mx.array, gain: mx.array | None, eps: float
+    x: mx.array,
+    residual: mx.array,
+    gain: mx.array | None,
+    eps: float,
+    *,
+    dropout: float = 0.0,
+    seed: mx.array | None = None,
 ) -> tuple[mx.array, mx.array]:
-    """`x + residual`, and the RMSNorm of that sum."""
+    """`dropout(x) + residual`, and the RMSNorm of that sum."""
     require(x.shape == residual.shape, "add_rms_norm", "equal shapes", x=x, residual=residual)
     if x.dtype != residual.dtype:
         dtype = mx.result_type(x, residual)
         x, residual = x.astype(dtype), residual.astype(dtype)
-    normed, total = run(_variant("add_rms_norm", x, gain, eps), x, residual, gain)
+    operation = _variant("add_rms_norm", x, gain, eps, threshold_of(dropout))
+    seed = (new_seed() if seed is None else seed) if operation.threshold else None
+    normed, total = run(operation, x, residual, gain, seed)
     return total, normed
 
 
@@ -45,21 +54,32 @@ def rows_per_team(rows: int, lanes: int) -> int:
     return max(1, min(_MOST_ROWS_PER_TEAM, rows * lanes // _THREADS_TO_FILL_A_GPU))
 
 
-def _variant(name: str, x: mx.array, gain: mx.array | None, eps: float) -> "RmsNorm":
+def column_sums(parts: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Finishes a gain's gradient in one dispatch, where MLX's sum and cast take up to three."""
+    width = parts.shape[1]
+    vector = vector_size(parts.dtype, width)
+    wanted, threads = {"sums": ((width,), dtype)}, width // vector * GROUP
+    return launch("column_sums", dtype, {"N": vector}, {"parts": parts}, wanted, threads)[0]
+
+
+def _variant(
+    name: str, x: mx.array, gain: mx.array | None, eps: float, threshold: int = 0
+) -> "RmsNorm":
     fits = x.ndim > 0 and (gain is None or gain.shape == x.shape[-1:])
     require(fits, name, "x (..., width) and gain (width,)", x=x, gain=gain)
     gain_dtype = None if gain is None else gain.dtype
-    return RmsNorm(x.dtype, x.shape[-1], eps, gain_dtype, adds=name == "add_rms_norm")
+    return RmsNorm(x.dtype, x.shape[-1], eps, gain_dtype, name == "add_rms_norm", threshold)
 
 
 @dataclass(frozen=True)
 class RmsNorm(Operation):
-    """Takes x, residual and gain. Gives the normed rows and, if it adds, the sum."""
+    """Takes x, residual, gain and seed. Gives the normed rows and, if it adds, the sum."""
 
     width: int
     eps: float
     gain_dtype: mx.Dtype | None
     adds: bool
+    threshold: int = 0  # Of the dropout on x.
 
     @property
     def name(self) -> str:
@@ -70,46 +90,55 @@ class RmsNorm(Operation):
         return 1 + self.adds
 
     def reference(self, *inputs: Any) -> Arrays:
-        x, residual, gain = inputs
-        total = x + residual if self.adds else x
-        return (plain_norm(total, gain, self.eps), total)[: self.result_count]
+        return self._composed(plain_norm, inputs)
 
     def builtin(self, *inputs: Any) -> Arrays:
-        x, residual, gain = inputs
-        total = x + residual if self.adds else x
-        return (builtin_norm(total, gain, self.eps), total)[: self.result_count]
+        return self._composed(builtin_norm, inputs)
 
     def forward(self, *inputs: Any) -> Arrays:
-        x, residual, gain = inputs
+        x, residual, gain, seed = inputs
         like_x = (x.shape, x.dtype)
-        arrays = {"x": x, "residual": residual, "gain": gain}
+        arrays = {"x": x, "residual": residual, "gain": gain, "seed": seed}
         outputs = {"y": like_x, "total": like_x if self.adds else None}
         threads = x.size // self.width * self._team.lanes
         return (*launch("rms_norm", self.dtype, self._constants, arrays, outputs, threads),)
 
     def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
-        x, _, gain = inputs
+        x, _, gain, seed = inputs
         rows, lanes = x.size // self.width, self._team.lanes
         threads = ceil_div(ceil_div(rows, rows_per_team(rows, lanes)) * lanes, GROUP) * GROUP
         arrays = {
             "x": outputs[1] if self.adds else x,
             "gain": gain,
+            "seed": seed,
             "dy": cotangents[0],
             "dtotal": cotangents[1] if self.adds else None,
         }
         partial_sums = None if gain is None else ((threads // lanes, self.width), mx.float32)
-        wanted = {"dx": (x.shape, x.dtype), "dgain": partial_sums}
-        dx, *sums = launch(
+        like_x = (x.shape, x.dtype)
+        wanted = {"dx": like_x, "dkept": like_x if self.threshold else None, "dgain": partial_sums}
+        dx, *more = launch(
             "rms_norm_backward", self.dtype, self._constants, arrays, wanted, threads
         )
-        dgain = sums[0].sum(axis=0).astype(gain.dtype) if sums else None
-        return dx, dx if self.adds else None, dgain
+        dgain = None if gain is None else column_sums(more[-1], gain.dtype)
+        return more[0] if self.threshold else dx, dx if self.adds else None, dgain
 
     def sample(self, batch: int, length: int) -> Inputs:
         shape = (batch, length, self.width)
         residual = noise(1, shape, self.dtype) if self.adds else None
         gain = noise(2, shape[-1:], self.gain_dtype) if self.gain_dtype else None
-        return noise(0, shape, self.dtype), residual, gain
+        return (
+            noise(0, shape, self.dtype),
+            residual,
+            gain,
+            sample_seed() if self.threshold else None,
+        )
+
+    def _composed(self, norm: Callable[..., mx.array], inputs: Sequence[Any]) -> Arrays:
+        x, residual, gain, seed = inputs
+        kept = plain_dropout(x, seed, self.threshold) if self.threshold else x
+        total = kept + residual if self.adds else x
+        return (norm(total, gain, self.eps), total)[: self.result_count]
 
     @property
     def _team(self) -> Team:
@@ -117,4 +146,5 @@ class RmsNorm(Operation):
 
     @property
     def _constants(self) -> Constants:
-        return {**self._team.constants(), "WIDTH": self.width, "EPS": float(self.eps)}
+        own = {"WIDTH": self.width, "EPS": float(self.eps), "THRESHOLD": self.threshold}
+        return {**self._team.constants(), **own}

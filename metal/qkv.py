@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from mlxgpt.metal.dispatch import run
 from mlxgpt.metal.launch import SIMD_WIDTH, Constants, Output, Team, ceil_div, launch, vector_size
-from mlxgpt.metal.norm import builtin_norm, plain_norm, rows_per_team
+from mlxgpt.metal.norm import builtin_norm, column_sums, plain_norm, rows_per_team
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 from mlxgpt.metal.rotation import Positions, Rotation, as_table, checked_places, sample_positions
 
@@ -106,7 +106,7 @@ class SplitQkv(Operation):
         )
         if not sums:
             return dqkv, None, None
-        return dqkv, *(x.sum(axis=0).astype(g.dtype) for x, g in zip(sums, gains, strict=True))
+        return dqkv, *(column_sums(x, g.dtype) for x, g in zip(sums, gains, strict=True))
 
     def sample(self, batch: int, length: int) -> Inputs:
         qkv = noise(0, (batch, length, (self.heads + 2 * self.kv_heads) * self.width), self.dtype)

@@ -1,16 +1,23 @@
-// total = x + residual; y = total / rms(total) * gain. A row is read once and stays in registers.
+// total = dropout(x) + residual; y = total / rms(total) * gain.
+// A row is read once and stays in registers.
+
+#include "dropout.h"
 
 threadgroup float scratch[GROUP / 32];
 const int index = int(thread_position_in_grid.x);
 const int rows = count_rows(&x_shape[0], x_ndim);
 const bool stores = index / LANES < rows;
-const int64_t start = int64_t(metal::min(index / LANES, rows - 1)) * WIDTH;
+const int row = metal::min(index / LANES, rows - 1);
+const int64_t start = int64_t(row) * WIDTH;
 
 Floats<N> values[CHUNKS];
 float squares = 0.0f;
 EACH(chunk, CHUNKS) {
   const int column = (chunk * LANES + index % LANES) * N;
   values[chunk] = column < WIDTH ? load_floats<N>(x + start + column) : filled<N>(0.0f);
+#ifdef HAS_SEED
+  values[chunk] = after_dropout(values[chunk], dropout_row_key(seed, row), column, THRESHOLD);
+#endif
 #ifdef HAS_RESIDUAL
   if (column < WIDTH) {
     // Rounded as it is stored, since the backward pass reads the stored sum.

@@ -1,5 +1,8 @@
 // The gradient of rms_norm.metal at x, the row that was normed. Each team takes several rows and
 // writes their sum of the gain's gradient to its own row of `dgain`, so no atomics are needed.
+// `dkept` is the gradient of what went through dropout.
+
+#include "dropout.h"
 
 threadgroup float scratch[GROUP / 32];
 const int index = int(thread_position_in_grid.x);
@@ -48,6 +51,10 @@ for (int first_row = 0; first_row < rows; first_row += teams) {
       grad = plus_scaled(grad, load_floats<N>(dtotal + start + column), 1.0f);
 #endif
       store_floats(dx + start + column, grad);
+#ifdef HAS_SEED
+      grad = after_dropout(grad, dropout_row_key(seed, row), column, THRESHOLD);
+      store_floats(dkept + start + column, grad);
+#endif
     }
   }
 }

@@ -9,8 +9,10 @@ from mlxgpt import machine
 from mlxgpt.architecture import Rope as RopeSettings
 from mlxgpt.bench.harness import Measurement, alternate
 from mlxgpt.metal import Rotation, forward_only
+from mlxgpt.metal.cached import CachedAttention
 from mlxgpt.metal.dispatch import Work
 from mlxgpt.metal.drop import Dropout, threshold_of
+from mlxgpt.metal.gating import SILU, Gate
 from mlxgpt.metal.mask import Mask
 from mlxgpt.metal.norm import RmsNorm
 from mlxgpt.metal.operation import Arrays, Inputs, Operation
@@ -31,6 +33,7 @@ class Case:
     batch: int
     length: int
     work: Work = "large"  # Large work is timed with its backward pass, and small work without.
+    stacked: bool = False  # As in a model's layers: each call takes the last one's result.
 
     @property
     def label(self) -> str:
@@ -49,6 +52,7 @@ def cases(batch: int) -> list[Case]:
         RmsNorm(dtype, width, 1e-6, dtype, adds=True),
         Rope(dtype, head, rotation),
         SplitQkv(dtype, 6, 6, head, rotation, 1e-6, dtype),
+        Gate(dtype, 1024, SILU),
     ]
     in_training = [
         Dropout(dtype, width, threshold),
@@ -59,6 +63,7 @@ def cases(batch: int) -> list[Case]:
         *(Case(operation, batch, length) for operation in (*per_token, *in_training)),
         Case(packed, 1, 1024),
         *(Case(operation, 1, 1, "small") for operation in per_token),
+        Case(CachedAttention(dtype, 14, 2, head, head**-0.5, None), 1, 1023, "small", stacked=True),
     ]
 
 
@@ -74,6 +79,8 @@ def microseconds(case: Case, ways: Sequence[str], repeats: int) -> dict[str, lis
         def all_calls(inputs: list[Inputs], cotangents: Arrays) -> list[Sequence[mx.array]]:
             if case.work == "small":
                 with forward_only():
+                    if case.stacked:
+                        return [_stacked(function, inputs)]
                     return [function(*arrays) for arrays in inputs]
             return [results_and_gradients(function, arrays, cotangents) for arrays in inputs]
 
@@ -89,6 +96,15 @@ def microseconds(case: Case, ways: Sequence[str], repeats: int) -> dict[str, lis
     contenders = {way: contender(getattr(case.operation, way)) for way in ways}
     seconds = alternate(contenders, repeats)
     return {way: [1e6 * taken / calls / _STEPS for taken in seconds[way]] for way in ways}
+
+
+def _stacked(function: Callable[..., Arrays], inputs: list[Inputs]) -> Arrays:
+    """All calls share the last input, so what is derived from it is computed once."""
+    first, *_, shared = inputs[0]
+    results: Arrays = ()
+    for _, *own, _ in inputs:
+        results = function(results[0] if results else first, *own, shared)
+    return results
 
 
 def measure(quick: bool) -> Iterator[Measurement]:

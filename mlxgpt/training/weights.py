@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Literal
+from typing import Literal, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -53,9 +53,21 @@ def stacked(stack: Stack, tensors: Mapping[str, mx.array], prefix: str = "") -> 
 
 
 def unstacked(stack: Stack, array: mx.array) -> Tensors:
-    """Views, not copies; and the gradient of one split is one concatenation."""
-    parts = mx.split(array, len(stack.names)) if len(stack.names) > 1 else [array]
-    return {name: part.squeeze(0) for name, part in zip(stack.names, parts, strict=True)}
+    """Views, not copies."""
+    parts = _split(array.flatten(0, 1), len(stack.names)) if stack.shape else list(array)
+    return dict(zip(stack.names, parts, strict=True))
+
+
+def _split(array: mx.array, count: int) -> list[mx.array]:
+    """Equal parts, whose gradient is one concatenation.
+
+    MLX splits into more than ten parts by slicing, and a slice's gradient is as large as the whole.
+    """
+    if count == 1:
+        return [array]
+    split = mx.custom_function(lambda whole: mx.split(whole, count))
+    split.vjp(lambda _, gradients, __: mx.concatenate(gradients))
+    return cast(list[mx.array], split(array))
 
 
 def _role(name: str, weight: mx.array) -> Role:

@@ -9,7 +9,16 @@ from support.kernels import ON_GPU, ran_custom, random
 from mlxgpt import machine, metal
 from mlxgpt.bench import kernels, tuning
 
-NAMES = {"rms_norm", "add_rms_norm", "rope", "split_qkv", "dropout", "masked_softmax", "attention"}
+NAMES = {
+    "rms_norm",
+    "add_rms_norm",
+    "rope",
+    "split_qkv",
+    "dropout",
+    "masked_softmax",
+    "attention",
+    "cached_attention",
+}
 
 
 @pytest.fixture
