@@ -23,8 +23,8 @@ async def test_an_empty_list_offers_the_demo_and_enter_starts_it():
 @in_event_loop
 async def test_lists_a_run_with_its_status_loss_sparkline_and_settings(fox):
     async with opened(size=(120, 60)) as user:
-        await user.sees("✓ done", f"{summarize(Run(fox)).best_loss:.4f}", "█", "▁")
-        assert re.search(r"eval every +20", user.text)
+        await user.sees("✓ done", f"{summarize(Run(fox)).best_loss:.4f}", "▇", "▁")
+        await user.until(lambda: re.search(r"eval every +20", user.text))
         await user.press("enter")
         await user.sees("Sample at step 80")
 

@@ -52,15 +52,18 @@ def write_run(name, created, floor, ending):
 async def test_runs_and_train(size, picture):
     async with opened(size=size) as user:
         await user.sees("Train the demo model")
+        await user.pilot.pause()
         assert user.text == picture(name="welcome")
     write_run("plays", "2", 1.0, finished(200))
     write_run("poems", "1", 1.5, Failed(200, "Out of memory."))
     async with opened(size=size) as user:
         await user.sees("poems")
         await user.press("space", "down")
+        await user.sees("Validation loss", "d Delete")
+        await user.pilot.pause()
         assert user.text == picture(name="runs")
         await user.press("enter")
-        await user.sees("Out of memory", "training", "r Resume")
+        await user.sees("Out of memory", "─ train", "r Resume")
         await user.pilot.pause()
         assert user.text == picture(name="train")
 
@@ -69,8 +72,10 @@ async def test_runs_and_train(size, picture):
 async def test_launch(size, picture):
     async with opened(size=size) as user:
         await user.press("2")
-        await user.fill(kind="finetune", data="fox.txt", steps="-1")
-        await user.sees("must be")
+        await user.sees("New run")
+        await user.fill(steps="-1", data="fox.txt", kind="finetune")
+        await user.sees("must be", "Waiting for the form")
+        await user.pilot.pause()
         assert user.text == picture
 
 

@@ -62,7 +62,7 @@ async def test_attaches_to_a_run_from_the_cli_and_controls_it_through_a_crash():
 @in_event_loop
 async def test_steps_back_through_samples_and_cycles_metrics(fox):
     async with opened(fox, size=(80, 24)) as user:
-        await user.sees("Sample at step 80", "training", "validation", "Trained.")
+        await user.sees("Sample at step 80", "─ train", "● valid", "Trained.")
         await user.press("[", "[")
         await user.sees("Sample at step 40")
         await user.press("]", "]", "]")

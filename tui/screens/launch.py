@@ -146,6 +146,8 @@ class LaunchPage(Page):
         estimate.add_class("-stale")
         if launch is None:
             estimate.show("Waiting for the form.")
+            preview.show("")
+            self._previewed = None
             return
         await asyncio.sleep(_TYPING_PAUSE)
         if self._previewed != (launch.data, launch.reading):

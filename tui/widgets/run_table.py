@@ -71,7 +71,7 @@ class RunTable(Painted, can_focus=True):
             status_span(run.status),
             (f"{run.step:,}{total}", ""),
             ("–" if run.best_loss is None else f"{run.best_loss:.4f}", ""),
-            (sparkline(run.losses), "primary"),
+            (sparkline(run.losses).replace("█", "▇"), "primary"),  # Keeps the rows apart.
             (updated, "foreground-muted"),
             (one_line(run.description), "foreground-muted"),
         ]
