@@ -11,6 +11,7 @@ from mlxgpt.metal.qkv import split_qkv
 from mlxgpt.metal.rotate import rope
 from mlxgpt.metal.rotation import Positions, Rotation
 from mlxgpt.metal.softmax import masked_softmax
+from mlxgpt.metal.squares import global_norm
 
 __all__ = [
     "GELU_TANH",
@@ -26,6 +27,7 @@ __all__ = [
     "dropout",
     "forward_only",
     "gate",
+    "global_norm",
     "kernels_used",
     "masked_softmax",
     "new_seeds",

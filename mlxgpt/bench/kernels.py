@@ -20,6 +20,7 @@ from mlxgpt.metal.qkv import SplitQkv
 from mlxgpt.metal.rotate import Rope
 from mlxgpt.metal.selfcheck import check, noise_like, results_and_gradients
 from mlxgpt.metal.softmax import MaskedSoftmax
+from mlxgpt.metal.squares import GlobalNorm
 from mlxgpt.metal.tiled import TiledAttention
 
 # As in a model, many calls make a step and steps are queued, so that waiting is not what is timed.
@@ -56,6 +57,7 @@ def cases(batch: int) -> list[Case]:
     ]
     in_training = [
         Dropout(dtype, width, threshold),
+        GlobalNorm(dtype, 8),
         MaskedSoftmax.for_rows(dtype, length, head**-0.5, Mask(), threshold),
     ]
     packed = TiledAttention(dtype, 14, 2, head, head**-0.5, Mask(packed=True))

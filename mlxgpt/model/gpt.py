@@ -2,7 +2,7 @@
 
 B is the batch, T the tokens, C the width, H the heads and D a head's width. Q, K and V share one
 matrix, as do a gated MLP's two inputs, and each residual add is fused into the norm after it,
-with its dropout. Between blocks the tokens are rows, (B T, C), which spares every product two views.
+with its dropout. Inside, the tokens are rows, (B T, C), which spares every product two views.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Matrices whose gradients come out in the matrix's own layout.
+"""MLX's linear layer and embedding, with gradients that suit training better.
 
 MLX derives the gradient of `x @ weight.T` as a transposed view, which whatever reads it next has
 to gather entry by entry. The same product, taken the other way round, needs no such pass.
@@ -18,8 +18,26 @@ class Linear(nn.Linear):
 
 
 class Embedding(nn.Embedding):
+    def __call__(self, ids: mx.array) -> mx.array:
+        return cast(mx.array, _rows(self.weight, ids)) if self.training else super().__call__(ids)
+
     def as_linear(self, x: mx.array) -> mx.array:
         return _project(x, self.weight, None) if self.training else super().as_linear(x)
+
+
+@mx.custom_function
+def _rows(table: mx.array, ids: mx.array) -> mx.array:
+    return table[ids]
+
+
+@_rows.vjp
+def _rows_gradient(
+    inputs: tuple[mx.array, mx.array], dy: mx.array, _: mx.array
+) -> tuple[mx.array, mx.array]:
+    # A common token takes thousands of additions, which half precision would round one by one.
+    table, ids = inputs
+    sums = mx.zeros(table.shape, mx.float32).at[ids].add(dy.astype(mx.float32))
+    return sums.astype(table.dtype), mx.zeros_like(ids)
 
 
 def _project(x: mx.array, weight: mx.array, bias: mx.array | None) -> mx.array:

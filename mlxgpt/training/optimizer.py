@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxgpt import machine
+from mlxgpt import machine, metal
 from mlxgpt.settings import RunSettings
 from mlxgpt.training.schedule import averaging_share
 from mlxgpt.training.weights import Stack
@@ -60,11 +60,13 @@ class Optimizer:
         self, state: State, gradients: Sequence[mx.array], rates: Rates, each: Each = starmap
     ) -> tuple[State, mx.array]:
         """The next state, and the gradient's norm before clipping."""
-        gradients = [gradient.astype(mx.float32) for gradient in gradients]
         if self.settings.orthogonal_gradients:
             pairs = zip(gradients, state, strict=True)
-            gradients = [_orthogonal_to(gradient, slots["weight"]) for gradient, slots in pairs]
-        norm = mx.sqrt(mx.stack([mx.square(gradient).sum() for gradient in gradients]).sum())
+            gradients = [
+                _orthogonal_to(g.astype(mx.float32), slots["weight"]) for g, slots in pairs
+            ]
+        norm = metal.global_norm(gradients)
+        gradients = [gradient.astype(mx.float32) for gradient in gradients]
         if self.settings.clip_norm:
             scale = mx.minimum(self.settings.clip_norm / (norm + 1e-6), 1)
             gradients = [gradient * scale for gradient in gradients]

@@ -11,6 +11,8 @@ from mlxgpt.bench import kernels, tuning
 
 NAMES = {
     "rms_norm",
+    "global_norm",
+    "gate",
     "add_rms_norm",
     "rope",
     "split_qkv",

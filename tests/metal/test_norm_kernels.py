@@ -1,6 +1,8 @@
 import mlx.core as mx
+import numpy as np
 import pytest
-from support.kernels import DTYPES, assert_close, assert_like_torch, random, torch_norm
+import torch
+from support.kernels import DTYPES, assert_close, assert_like_torch, random, to_numpy, torch_norm
 
 from mlxgpt import metal
 
@@ -53,3 +55,28 @@ def test_float16_squares_do_not_overflow_and_zeros_stay_zero(either):
 
 def test_no_rows(gpu):
     assert metal.rms_norm(mx.zeros((0, 8)), None, EPS).shape == (0, 8)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 3, 123), F32), ((70, 384), BF16)], ids=str)
+def test_dropout_before_the_add_drops_what_dropout_alone_would(either, shape, dtype):
+    (seed,) = metal.new_seeds(1)
+    factors = torch.tensor(to_numpy(metal.dropout(mx.ones(shape), 0.25, seed)))
+    assert 0.2 < (factors == 0).float().mean() < 0.3
+    assert_like_torch(
+        lambda *xs: metal.add_rms_norm(*xs, EPS, dropout=0.25, seed=seed),
+        lambda x, *others: add_then_norm(x * factors, *others),
+        *(random(*shape, dtype=dtype, seed=n) for n in (0, 1)),
+        random(shape[-1], dtype=dtype, seed=2),
+    )
+
+
+def test_seeds_drawn_together_differ():
+    assert len({tuple(seed.tolist()) for seed in metal.new_seeds(25)}) == 25
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shapes", [[(8,), (3, 70, 96), (0, 8)], [(), (5, 1999)]], ids=str)
+def test_global_norm(either, shapes, dtype):
+    arrays = [300 * random(*shape, dtype=dtype) for shape in shapes]  # Squares overflow float16.
+    wanted = np.linalg.norm(np.concatenate([to_numpy(x).ravel() for x in arrays]).astype(float))
+    assert metal.global_norm(arrays).item() == pytest.approx(wanted, rel=1e-5)

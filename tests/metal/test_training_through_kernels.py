@@ -55,7 +55,7 @@ def test_training(gpu, dtype, mode, packed, attends_by):
     documents = random_documents(2, 24) if packed else None
     wanted = losses_of_training("builtin", dtype, mode, documents)
     found = losses_of_training("custom", dtype, mode, documents)
-    assert all(map(ran_custom, ("rms_norm", "add_rms_norm", "split_qkv", attends_by)))
+    assert all(map(ran_custom, ("rms_norm", "add_rms_norm", "split_qkv", "gate", attends_by)))
     exact = dtype == mx.float32
     assert found == pytest.approx(wanted, abs=0.05 if not exact else 5e-3 if ON_GPU else 1e-4)
     assert found[-1] < 0.7 * found[0]
