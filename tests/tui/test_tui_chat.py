@@ -158,3 +158,13 @@ def test_a_newer_or_damaged_chat_is_reported_and_the_rest_open():
     assert [each.model_dump() for each in chats] == [chat.model_dump()]
     assert "newer mlxgpt" in problems[0] and "damaged" in problems[1]
     assert "````text\n```\n![](x)\n````" in chat.as_markdown()
+
+
+@in_event_loop
+async def test_quitting_in_the_middle_of_an_answer_keeps_it(fox):
+    async with opened(fox, page="chat") as user:
+        await ready(user, max_tokens=10**6)
+        await user.send("the quick")
+        await user.until(lambda: any(turn.answer for turn in user.app.screen.chat.turns))
+        await user.press("ctrl+q")
+    assert ChatStore(Path("home")).read_all()[0][0].turns[0].answer

@@ -33,6 +33,7 @@ def test_a_line_is_cut_where_it_leaves_the_view():
 def test_a_log_scale_spaces_decades_evenly():
     scale = Scale(0.1, 100, log=True)
     assert [scale.fraction(value) for value in (1, 10)] == pytest.approx([1 / 3, 2 / 3])
+    assert scale.ticks(5) == [0.1, 1, 10, 100]
 
 
 @given(

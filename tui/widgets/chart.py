@@ -221,7 +221,7 @@ class Chart(Painted, can_focus=True):
 
 def _x_axis(canvas: Canvas, gutter: int) -> list[Line]:
     rule, labels = ["─"] * canvas.width, ""
-    for tick in canvas.x.ticks(max(2, canvas.width // 8)):
+    for tick in canvas.x.ticks(max(3, canvas.width // 8)):
         column, label = canvas.column(tick), f"{tick:,.0f}"
         start = gutter + 1 + min(column - len(label) // 2, canvas.width - len(label))
         if tick == round(tick) and start > len(labels):

@@ -47,14 +47,22 @@ class Scale:
 
     def ticks(self, most: int) -> list[float]:
         """Up to `most` round values, spread evenly along the axis."""
-        if self.log and self.high > 2 * self.low:
-            rounded = {float(f"{self.value((i + 0.5) / most):.2g}") for i in range(most)}
-            return sorted(tick for tick in rounded if self.low <= tick <= self.high)
+        if self.log and self.high > 3 * self.low:
+            return self._log_ticks(most)
         rough = (self.high - self.low) / most
         unit = 10 ** math.floor(math.log10(rough))
         step = next(unit * times for times in (1, 2, 5, 10) if unit * times >= rough)
         first, last = math.ceil(self.low / step), math.floor(self.high / step)
         return [count * step for count in range(first, last + 1)] or [self.value(0.5)]
+
+    def _log_ticks(self, most: int) -> list[float]:
+        powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+        for digits in ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1,)):
+            values = (digit * 10.0**power for power in powers for digit in digits)
+            ticks = [value for value in values if self.low <= value <= self.high]
+            if len(ticks) <= most:
+                return ticks
+        return ticks[:: math.ceil(len(ticks) / most)]
 
 
 def smoothed(points: Sequence[Point], reach: int) -> list[Point]:
