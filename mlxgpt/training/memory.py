@@ -9,6 +9,7 @@ from mlx.utils import tree_flatten
 from mlxgpt import machine
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
+from mlxgpt.metal.mlx_attention import is_fused
 from mlxgpt.model.gpt import recomputes_gate
 from mlxgpt.model.loss import chunk_rows
 from mlxgpt.model.network import Network
@@ -77,6 +78,9 @@ def plan_memory(
     if machine.backend() == "metal":
         most = int(_MOST_METAL_FLOP_PER_PASS / (6 * network.architecture.parameters * length))
         rows_per_pass = max(min(rows_per_pass, most), 1)
+        # The GPU shares its memory with every other app, and a small Mac gains nothing from more.
+        while rows_per_pass > max(4096 // length, 1) and needed(rows_per_pass) > 0.4 * limit:
+            rows_per_pass = -(-rows_per_pass // 2)
     while rows_per_pass > 1 and needed(rows_per_pass) > _USABLE_SHARE * limit:
         rows_per_pass = -(-rows_per_pass // 2)
     if rows_per_pass < asked:
@@ -130,12 +134,18 @@ class _Costs:
         qkv, mlp = sum(arch.qkv_widths), arch.mlp_width * _mlp_copies(arch)
         block = (4 + dropout) * arch.width + 2 * qkv + arch.qkv_widths[0] + mlp
         # MLX's fused attention keeps no scores; dropout and the CPU do without it.
-        if self.settings.attention_dropout:
+        if self.settings.attention_dropout or self._is_unfused_on_gpu():
             block += 2 * arch.heads * self.length
         elif machine.backend() == "cpu":
             block += arch.heads * self.length
         kept = self.backward_layers * (2 * arch.width if checkpointing else block)
         return self.entry * tokens * (kept + (2 if checkpointing else 1) * block)
+
+    def _is_unfused_on_gpu(self) -> bool:
+        backend = machine.backend()
+        if backend == "metal" and self.settings.kernels == "builtin":
+            return True  # At least for packed or windowed rows.
+        return backend != "cpu" and not is_fused(compute_dtype(self.settings), self.arch.head_dim)
 
     def _head(self, tokens: int) -> float:
         rows = min(tokens, chunk_rows(self.arch.vocab_size))

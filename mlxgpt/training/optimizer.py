@@ -1,10 +1,12 @@
 """Muon and AdamW, as pure functions of stacked weights, so that they compile into the step."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from itertools import starmap
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 from mlxgpt import machine, metal
 from mlxgpt.settings import RunSettings
@@ -106,13 +108,19 @@ def orthogonalize(matrices: mx.array) -> mx.array:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices * mx.rsqrt(mx.square(matrices).sum((1, 2), keepdims=True) + 1e-14)
     x = x.astype(machine.compute_dtype())
-    identity = mx.eye(min(x.shape[1:]), dtype=x.dtype)
+    identity = _identity(min(x.shape[1:]), x.dtype)
     for a, b, c in _NEWTON_SCHULZ:
         gram = x.swapaxes(1, 2) @ x if tall else x @ x.swapaxes(1, 2)  # The smaller of the two.
         # Adding `a` here spares a pass over the larger matrix.
         polynomial = mx.addmm(gram, gram, gram, alpha=c, beta=b) + a * identity
         x = x @ polynomial if tall else polynomial @ x
     return x
+
+
+@cache
+def _identity(size: int, dtype: mx.Dtype) -> mx.array:
+    """A constant of the compiled step; `mx.eye` would be built anew in each one."""
+    return mx.array(np.eye(size), dtype)
 
 
 def _orthogonal_to(gradient: mx.array, weight: mx.array) -> mx.array:
