@@ -28,6 +28,7 @@ from mlxgpt.runs.log import HistoryReader
 
 _COLUMNS, _ROWS = 200, 50
 _PATIENCE_SECONDS = 180
+_TURN_SECONDS = 2
 _KEY_PAUSE = 0.13  # Out of step with the app's timers, so that some keys land on a redraw.
 
 
@@ -102,10 +103,14 @@ def measure(quick: bool) -> Iterator[Measurement]:
             yield Measurement(f"Memory with {events:,} events open", "bytes", memory)
         with _training(folder / "live") as run, Terminal(folder, "tui", str(run.path)) as app:
             app.wait_for("training")
-            yield Measurement("Key to chart redrawn, while training", "ms", _toggles(app, keys))
-            yield _cost_of_watching(app, run, repeats, 2 if quick else 5)
+            yield _delays("Key to chart redrawn, while training", _toggles(app, keys))
+            yield _cost_of_watching(app, run, 3 * repeats)
             request(run, "pause")
-            yield Measurement("Key to echo, while generating", "ms", _typing(app, keys))
+            yield _delays("Key to echo, while generating", _typing(app, keys))
+
+
+def _delays(name: str, milliseconds: list[float]) -> Measurement:
+    return Measurement(name, "ms", milliseconds, note=f"slowest {max(milliseconds):.0f} ms")
 
 
 def _open(folder: Path, text: str, *args: str) -> tuple[float, int]:
@@ -152,7 +157,7 @@ def _toggles(app: Terminal, count: int) -> list[float]:
     return delays
 
 
-def _cost_of_watching(app: Terminal, run: Run, repeats: int, seconds: float) -> Measurement:
+def _cost_of_watching(app: Terminal, run: Run, repeats: int) -> Measurement:
     """One run's speed, with the app suspended and running by turns."""
     reader = HistoryReader(run)
     speeds: dict[int, list[float]] = {signal.SIGSTOP: [], signal.SIGCONT: []}
@@ -162,7 +167,7 @@ def _cost_of_watching(app: Terminal, run: Run, repeats: int, seconds: float) -> 
             reader.refresh()
             before = reader.history.progress
             while reader.history.progress is before:
-                time.sleep(seconds)
+                time.sleep(_TURN_SECONDS)
                 reader.refresh()
             after = reader.history.progress
             assert before and after
