@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -14,7 +14,8 @@ from mlxgpt.metal.launch import Output, launch, vector_size
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 
 
-class SigmoidUnit(NamedTuple):
+@dataclass(frozen=True)
+class SigmoidUnit:
     """The activation `x * sigmoid(linear * x + cubic * x**3)`."""
 
     linear: float
@@ -65,7 +66,7 @@ class Gate(Operation):
         return (noise(0, (batch, length, 2 * self.width), self.dtype),)
 
     def _launch(self, name: str, arrays: dict[str, mx.array], outputs: dict[str, Output]) -> Arrays:
-        vector, (linear, cubic) = vector_size(self.dtype, self.width), self.unit
-        constants = {"N": vector, "WIDTH": self.width, "LINEAR": linear, "CUBIC": cubic}
+        vector, unit = vector_size(self.dtype, self.width), self.unit
+        constants = {"N": vector, "WIDTH": self.width, "LINEAR": unit.linear, "CUBIC": unit.cubic}
         threads = arrays["x"].size // (2 * vector)
         return (*launch(name, self.dtype, constants, arrays, outputs, threads),)

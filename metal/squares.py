@@ -16,7 +16,7 @@ _LEAST_ENTRIES_PER_THREAD = 64
 
 def global_norm(arrays: Sequence[mx.array]) -> mx.array:
     """The root of the sum of every entry's square, in float32."""
-    filled = [mx.atleast_1d(x) for x in arrays if x.size]
+    filled = [x if x.ndim else x[None] for x in arrays if x.size]
     if not filled:
         return mx.array(0.0)
     filled.sort(key=lambda x: -x.size)

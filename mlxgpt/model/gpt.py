@@ -232,7 +232,8 @@ class GPT(Network):
         if places.ndim < 2:
             places = places.reshape(-1, 1) + mx.arange(ids.shape[1])
         # Padding may lie past the table's end, and MLX does not check indices.
-        return x + self.position_embedding(mx.clip(places, 0, self.architecture.context - 1))
+        x = x + self.position_embedding(mx.clip(places, 0, self.architecture.context - 1))
+        return x
 
 
 def _default_positions(

@@ -6,6 +6,7 @@ from support.kernels import ON_GPU, rotation_of
 from support.metal_cpu import KernelFault
 
 from mlxgpt.metal import launch, selfcheck
+from mlxgpt.metal.gating import SILU, Gate
 from mlxgpt.metal.mask import Mask
 from mlxgpt.metal.norm import RmsNorm
 from mlxgpt.metal.qkv import SplitQkv
@@ -30,6 +31,14 @@ def added(statement):
 
 # The operation; the file, its text and the replacement; what the checker must say.
 BUGS = {
+    "gradient of the values misplaced": (
+        Gate(mx.float32, 12, SILU),
+        "gate_backward.metal",
+        "dx + start + WIDTH",
+        "dx + start",
+        "never written",
+    ),
+    "partial sums overrun": (WIDE, "column_sums.metal", "rows - 1)", "rows)", "reads parts["),
     "no barrier before reading": (
         WIDE,
         "common.h",
