@@ -34,8 +34,9 @@ def load(source: str | Path, *, draft: str | Path | None = None, **options: Any)
     from mlxgpt.store.open import open_model
 
     bundle = open_model(source, **options)
+    drafter = open_model(draft, dtype=options.get("dtype")) if draft else None
     limit_memory(needed_bytes=2**30)  # Beyond the weights: what reading a chunk of prompt takes.
-    return Model(bundle, open_model(draft, dtype=options.get("dtype")) if draft else None)
+    return Model(bundle, drafter)
 
 
 class Model(Inspector):
