@@ -232,8 +232,8 @@ class GPT(Network):
         if places.ndim < 2:
             places = places.reshape(-1, 1) + mx.arange(ids.shape[1])
         # Padding may lie past the table's end, and MLX does not check indices.
-        x = x + self.position_embedding(mx.clip(places, 0, self.architecture.context - 1))
-        return x
+        places = mx.clip(places, 0, self.architecture.context - 1)
+        return mx.add(x, self.position_embedding(places))
 
 
 def _default_positions(

@@ -1,5 +1,7 @@
 """Layers that add a low-rank update to a frozen matrix, which may be quantized."""
 
+from typing import cast
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -80,7 +82,25 @@ class LowRank(nn.Module):
 
 class LoRALinear(LowRank):
     def __call__(self, x: mx.array) -> mx.array:
-        return self._add_update(self.base(x), x)
+        if not self.training or self.dropout:
+            return self._add_update(self.base(x), x)
+        a, b = self.factors(x.dtype)
+        rows, narrow = cast(tuple[mx.array, mx.array], _fork(x.reshape(-1, x.shape[-1]), a))
+        return mx.addmm(self.base(rows), narrow, b.T).reshape(*x.shape[:-1], len(b))
+
+
+@mx.custom_function
+def _fork(x: mx.array, a: mx.array) -> tuple[mx.array, mx.array]:
+    """x for the base, and `x @ a.T`. The gradient joins both paths within a product."""
+    return x, x @ a.T
+
+
+@_fork.vjp
+def _join(
+    inputs: tuple[mx.array, mx.array], cotangents: tuple[mx.array, mx.array], _: object
+) -> tuple[mx.array, mx.array]:
+    (x, a), (by_base, by_narrow) = inputs, cotangents
+    return mx.addmm(by_base, by_narrow, a), by_narrow.T @ x
 
 
 class LoRAEmbedding(LowRank):

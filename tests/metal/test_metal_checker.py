@@ -66,7 +66,7 @@ BUGS = {
     "spare teams store too": (WIDE, "rms_norm.metal", "stores && ", "", "race on y"),
     "scratch too small": (WIDE, "rms_norm.metal", "GROUP / 32", "2", "writes scratch[2]"),
     "scratch too large": (WIDE, "rms_norm.metal", "GROUP / 32", "8193", "threadgroup memory"),
-    "row not clamped": (WIDE, "rms_norm.metal", "rows - 1))", "rows))", "reads x["),
+    "row not clamped": (WIDE, "rms_norm.metal", "rows - 1)", "rows)", "reads x["),
     "last vector skipped": (
         WIDE,
         "rms_norm.metal",
@@ -98,13 +98,13 @@ BUGS = {
     "array of variable length": (WIDE, *added("float more[rows];"), "variable length"),
     "device pointer to a tiny input": (
         TINY,
-        *added("const device T* row = x;"),
+        *added("const device T* first = x;"),
         "cannot initialize",
     ),
-    "pointer with no address space": (WIDE, *added("const T* row = x;"), "cannot initialize"),
+    "pointer with no address space": (WIDE, *added("const T* first = x;"), "cannot initialize"),
     "cast across address spaces": (
         WIDE,
-        *added("auto row = (device float*)&scratch[0];"),
+        *added("auto first = (device float*)&scratch[0];"),
         "old-style cast",
     ),
     "partner past the head": (
