@@ -1,6 +1,7 @@
 """The device that MLX computes on, and how to treat it."""
 
 import os
+import resource
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CAFFEINATE = "/usr/bin/caffeinate"
+_LIBRARIES_ADDRESS_SPACE = 2**30
 _SMALLEST_CACHE = 256 * 2**20
 _PAGE_ROUNDING = 32 * 2**20  # Metal counts small buffers in whole pages.
 
@@ -53,6 +55,9 @@ def memory_limit() -> int:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # Absent outside a container, and "max" when unlimited.
         total = min(total, int(_CONTAINER_LIMIT.read_text()))
+    cap, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if cap != resource.RLIM_INFINITY:  # Past `ulimit -v`, MLX crashes rather than raises.
+        total = min(total, max(cap - _LIBRARIES_ADDRESS_SPACE, 0))
     return int(0.8 * total)
 
 

@@ -141,6 +141,10 @@ class Run:
         Writers compete for one file and `is_active` probes another, so that a probe can hold
         a writer up for an instant but can never be mistaken for a second one.
         """
+        if self.path.is_dir() and not os.access(self.path, os.W_OK):
+            raise InputError(
+                f"{self.path} is read-only. Copy it to a folder that you can write to."
+            )
         with (self.path / _OWNER_LOCK).open("a") as owner:
             try:
                 fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -64,7 +64,7 @@ def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSigna
         notice(note)
     end = loop.run()
     emit(end)
-    if end.reason == "stopped" and signals.received:
+    if signals.received:  # Even after the last step, or a script would go on to its next run.
         command = _resume_command(run)
         raise Interrupted(f"Saved at step {end.step}. To continue: {command}", signals.received)
     return Result(

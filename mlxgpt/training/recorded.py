@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from mlxgpt.data.corpus import builtin_corpus
+from mlxgpt.data.discovery import as_paths
 from mlxgpt.data.examples import fingerprint
 from mlxgpt.errors import InputError
 from mlxgpt.files import as_path, atomic_path, write_json
@@ -70,8 +71,8 @@ def describe_data(paths: Sequence[Path], out: Path) -> dict[str, Any]:
 def recorded_data(run: Run) -> list[Path]:
     """The run's data: where it was, or beside the run as before if the two moved together."""
     data = run.record.data
-    original = [Path(path) for path in data.get("paths", [])]
-    beside = [(run.path / path).resolve() for path in data.get("paths_from_run", [])]
+    original = as_paths(data.get("paths", []))
+    beside = [(run.path / path).resolve() for path in as_paths(data.get("paths_from_run", []))]
     builtin = [builtin_corpus()] if data.get("builtin") else []  # Caches get emptied.
     places = (original, beside, builtin)
     present = [paths for paths in places if paths and all(p.exists() for p in paths)]

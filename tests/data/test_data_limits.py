@@ -7,8 +7,9 @@ import sys
 import zipfile
 
 import pytest
-from support.data import as_parquet, as_zip, write
+from support.data import as_parquet, as_pdf, as_zip, read, write
 
+from mlxgpt.errors import InputError
 from mlxgpt.limits import MAX_DATA_ROW_CHARACTERS
 
 # macOS ignores limits on memory, so the peak is measured in place of being capped.
@@ -47,12 +48,24 @@ def understated(name):
     return bytes(data)
 
 
+def one_endless_row():
+    """Under a kilobyte, for a conversation of 2 GB."""
+    import pyarrow.parquet
+
+    turns = [pyarrow.DictionaryArray.from_arrays([0] * 2000, [x]) for x in ("user", "a" * 10**6)]
+    messages = pyarrow.StructArray.from_arrays(turns, ["role", "content"])
+    table = pyarrow.table({"messages": pyarrow.ListArray.from_arrays([0, 2000], messages)})
+    pyarrow.parquet.write_table(table, data := io.BytesIO(), store_schema=False, compression="zstd")
+    return data.getvalue()
+
+
 CASES = {
     "bomb.zip": (lambda: bomb("a.txt"), "expands to more than"),
     "bomb.docx": (lambda: bomb("word/document.xml"), "expands to more than"),
     "nested.zip": (lambda: as_zip({"a.docx": bomb("word/document.xml")}), "expands to more than"),
     "understated.zip": (lambda: understated("a.txt"), "damaged"),
     "understated-pdf.zip": (lambda: understated("a.pdf"), "damaged"),
+    "one-row.parquet": (one_endless_row, "expands to more than"),
     "repeats.parquet": (lambda: as_parquet([{"text": "a" * 10**5}] * 1000), "expands to more than"),
     "deep.json": (lambda: "[" * 10**6, "nested more than"),
     "line.jsonl": (lambda: '{"text": "' + "a" * TOO_LONG + '"}', "longer than"),
@@ -70,3 +83,10 @@ def test_refusal_is_cheap(tmp_path, name):
     assert done.returncode == 0, done.stderr
     assert cause in done.stdout
     assert int(done.stdout.split()[-1]) < 350 * 10**6
+
+
+def test_a_pdfs_text_counts_towards_its_expansion(tmp_path, monkeypatch):
+    monkeypatch.setattr("mlxgpt.archives.MAX_UNCHECKED_EXPANSION_BYTES", 100)
+    monkeypatch.setattr("mlxgpt.archives.MAX_DATA_EXPANSION_RATIO", 0)
+    with pytest.raises(InputError, match="expands to more than"):
+        read(write(tmp_path / "a.pdf", as_pdf([["a" * 40]] * 3)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
 import zipfile
@@ -10,6 +11,7 @@ import pytest
 from support.training import TINY, assert_same_weights, flags, made_up_text, train_tiny
 
 import mlxgpt
+from mlxgpt import machine
 from mlxgpt.data.examples import read_examples, split_paths
 from mlxgpt.errors import InputError, Interrupted
 from mlxgpt.runs import events
@@ -74,6 +76,18 @@ def test_a_doubled_signal_at_either_end_loses_no_figure(kind, step, text_file, t
     resumed = mlxgpt.resume(tmp_path / "parts")
     assert resumed.val_loss_before == pytest.approx(whole.val_loss_before, abs=0.01)
     assert resumed.val_loss == pytest.approx(whole.val_loss, abs=0.01)
+
+
+def test_a_signal_after_the_last_check_is_not_swallowed(text_file, tmp_path):
+    with pytest.raises(Interrupted):
+        train_tiny(text_file, tmp_path / "run", steps=1, on_event=interrupt_at(events.Finished))
+
+
+@pytest.mark.skipif(machine.backend() != "cpu", reason="the cap binds only the CPU's memory")
+def test_a_cap_on_memory_is_seen_before_training(cli, text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1200 * 2**20, resource.RLIM_INFINITY))
+    result = cli("train", text_file, *flags(layers=8, width=1024, out=tmp_path / "run"))
+    assert result.status == 2 and "memory" in result.stderr and not (tmp_path / "run").exists()
 
 
 def test_a_refused_budget_leaves_the_old_one(text_file, tmp_path):
@@ -182,6 +196,8 @@ def test_odd_places_for_a_run(text_file, workdir, monkeypatch):
     monkeypatch.setattr(os, "access", lambda *_: False)  # Root may write anywhere.
     with pytest.raises(InputError, match="read-only"):
         train_tiny(text_file, "run", steps=1)
+    with pytest.raises(InputError, match="read-only"):
+        mlxgpt.resume("~/run")
 
 
 def test_a_failed_start_leaves_an_empty_folder_usable(text_file, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import closing
 
+from mlxgpt.archives import require_modest_expansion
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.source import Source
 from mlxgpt.decoding import unify_line_ends
@@ -18,13 +19,15 @@ def read_pdf_text(source: Source, omissions: Omissions) -> Iterator[str]:
     with source.open() as stream:
         # PDFium jumps about, which a compressed member of an archive does very slowly.
         data = stream if isinstance(stream, io.BufferedReader) else stream.read(source.size)
-        blank = []
+        blank, expanded = [], 0
         try:
             with closing(pypdfium2.PdfDocument(data)) as document:
                 pages = len(document)
                 for number, page in enumerate(document, 1):
                     with closing(page):
                         text = page.get_textpage().get_text_bounded()
+                    expanded += len(text)  # Any number of pages can share one packed stream.
+                    require_modest_expansion(source, expanded)
                     if text.strip():
                         yield unify_line_ends(text.translate(_LINE_END_HYPHENS)).rstrip() + "\n"
                     else:
