@@ -58,8 +58,9 @@ def _compare(preset: PresetName, rows: int, vocab_size: int, quick: bool) -> Ite
     note = f"AdamW on both sides; {share:.0%} of a large matrix product's FLOP/s"
     yield Measurement(name, "tokens/s", our_rates, _PEER, rates(tokens, seconds["theirs"]), note)
     yield Measurement(f"{name}: peak memory", "bytes", [our_peak], _PEER, [their_peak])
-    counts = [count_dispatches(step(False)) for step in (ours, theirs)]
-    yield Measurement(f"{name}: a step", "dispatches", counts[:1], _PEER, counts[1:])
+    if machine.backend() != "cpu":  # Nothing is fused there, so its graphs say nothing of a Mac.
+        counts = [count_dispatches(step(False)) for step in (ours, theirs)]
+        yield Measurement(f"{name}: a step", "dispatches", counts[:1], _PEER, counts[1:])
 
 
 def _our_step(arch: Architecture, settings: TrainSettings, batches: Windows) -> Step:

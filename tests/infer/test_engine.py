@@ -109,7 +109,7 @@ def test_cancelling_while_a_long_prompt_is_read(monkeypatch):
 
 def test_an_abandoned_stream_stops():
     model = tiny_model()
-    pieces = model.stream("a", max_tokens=10**6)
+    pieces = model.stream("a", max_tokens=10**6, seed=0)
     next(pieces)
     pieces.close()
     model.engine.step()
