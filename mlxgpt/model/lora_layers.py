@@ -41,7 +41,9 @@ class LowRank(nn.Module):
         self.lora_a = a
         self.lora_b = b
         if spread is not None:
-            self._spread = spread
+            # In the base's precision, if that loses nothing, it needs no cast at every step.
+            ready = spread.astype(full_matrix(base).dtype)
+            self._spread = ready if mx.array_equal(ready, spread) else spread
         self.dropout = dropout
         self.train(base.training)
 
