@@ -2,7 +2,9 @@
 
 import time
 
+from mlxgpt.errors import InputError
 from mlxgpt.infer.model import Model
+from mlxgpt.notices import notice
 from mlxgpt.runs.events import Sample
 from mlxgpt.training.job import Callback, Job
 from mlxgpt.training.step import Stepper
@@ -28,8 +30,13 @@ class Sampler:
             return
         self._stepper.lend(weights)
         prompt = job.sample_prompt if job.settings.prompt is None else job.settings.prompt
-        text = Model(job.bundle).generate(
-            prompt, max_tokens=job.sample_tokens, seed=job.settings.seed
-        )
+        try:
+            text = Model(job.bundle).generate(
+                prompt, max_tokens=job.sample_tokens, seed=job.settings.seed
+            )
+        except InputError as error:  # The prompt is in the record, so every resume would fail too.
+            notice(f"No samples are shown: {error}")
+            self._emit = None
+            return
         self._emit(Sample(step, prompt, text))
         self._affordable_at = start + (time.monotonic() - start) / _MOST_SHARE_OF_TIME

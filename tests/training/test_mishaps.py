@@ -90,6 +90,13 @@ def test_a_cap_on_memory_is_seen_before_training(cli, text_file, tmp_path, monke
     assert result.status == 2 and "memory" in result.stderr and not (tmp_path / "run").exists()
 
 
+def test_a_prompt_that_cannot_be_sampled_does_not_end_the_run(text_file, tmp_path, notices):
+    assert (
+        train_tiny(text_file, tmp_path / "run", steps=4, eval_every=2, prompt="\udcff").steps == 4
+    )
+    assert sum("No samples" in text for text in notices) == 1
+
+
 def test_a_refused_budget_leaves_the_old_one(text_file, tmp_path):
     run = Run(train_tiny(text_file, tmp_path / "run", steps=4).run)
     settings = run.record.settings
