@@ -20,6 +20,8 @@ def use_openblas() -> None:
     """Takes effect if MLX is imported afterwards: it binds to the first `cblas_sgemm` loaded."""
     if (library := _library_path()) is None:
         return
+    # Idle threads sleep at once. Left to spin, they starve MLX's own threads and other programs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         forwarder = _load_forwarder()
     except OSError as error:
