@@ -2,16 +2,23 @@
 
 import sys
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from mlxgpt.cli.model_options import ModelOptions, SamplingOptions, Switch, read_prompt
+from mlxgpt.cli.flags import Switch
+from mlxgpt.cli.model_options import ModelOptions, SamplingOptions, read_prompt
 from mlxgpt.cli.output import print_json, stdout
-from mlxgpt.terminal import printable
+from mlxgpt.errors import InputError
+from mlxgpt.terminal import one_line, printable
+from mlxgpt.validation import as_flag
 
 if TYPE_CHECKING:
     from mlxgpt.infer.chat import Chat
+    from mlxgpt.infer.results import Beam
+
+_BEAM_OPTIONS = {"max_tokens", "top_k", "top_p"}
 
 
 def generate(
@@ -21,6 +28,7 @@ def generate(
     system: str | None = None,
     raw: Switch = False,
     draft: str | None = None,
+    beams: int | None = None,
     json: Switch = False,
     sampling: SamplingOptions = None,
     opening: ModelOptions | None = None,
@@ -39,12 +47,22 @@ def generate(
         Continue the prompt as it is, with no chat template.
     draft
         A smaller model with the same tokenizer, whose guesses speed this one up.
+    beams
+        List this many of the likeliest continuations, of 32 tokens by default, with no sampling.
     json
         Print one JSON object.
     """
+    given = sampling.model_dump(exclude_unset=True) if sampling else {}
+    if beams is not None and (unused := sorted(given.keys() - _BEAM_OPTIONS)):
+        raise InputError(f"--beams does not sample, so leave out {as_flag(unused[:1])}.")
     text = read_prompt(prompt)
     opened = (opening or ModelOptions()).load(model, draft)
     raw = raw or not (system or opened.is_chat)
+    if beams is not None:
+        turns = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        asked = turns if system else text
+        _show_beams(opened.beam_search(asked, beams=beams, raw=raw, **given), json)
+        return
     if raw and stdout.is_terminal and not json:
         stdout.print(Text(printable(text), "dim"), end="", soft_wrap=True)
     answer(opened.chat(system, raw=raw, **dict(sampling or {})), text, json)
@@ -56,6 +74,14 @@ def answer(conversation: "Chat", text: str, json: bool) -> None:
         print_json(conversation.last and conversation.last.report())
     else:
         _show(conversation.stream(text))
+
+
+def _show_beams(beams: list["Beam"], json: bool) -> None:
+    if json:
+        print_json({**asdict(beams[0]), "beams": [asdict(beam) for beam in beams]})
+        return
+    for beam in beams:
+        stdout.print(f"{beam.score:7.3f}  {one_line(beam.text)}", soft_wrap=True)
 
 
 def _show(pieces: Iterable[str]) -> None:

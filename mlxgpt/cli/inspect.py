@@ -1,11 +1,14 @@
 """`mlxgpt inspect`."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rich.table import Table
 
-from mlxgpt.cli.model_options import ModelOptions, Switch, read_prompt
+from mlxgpt.cli.flags import Switch
+from mlxgpt.cli.model_options import ModelOptions, read_prompt
 from mlxgpt.cli.output import print_json, stdout
 from mlxgpt.terminal import one_line
 
@@ -23,6 +26,7 @@ def inspect(
     layers: Switch = False,
     attention: int | None = None,
     weights: Switch = False,
+    gradients: Switch = False,
     raw: Switch = False,
     json: Switch = False,
     opening: ModelOptions | None = None,
@@ -43,16 +47,21 @@ def inspect(
         Also show where each head of this layer looks. Layers count from 0.
     weights
         Show statistics of each weight. This needs no prompt.
+    gradients
+        Also show statistics of each weight's gradient of the loss on the prompt.
     raw
         Read the prompt as it is, with no chat template.
     json
         Print one JSON object.
     """
-    text = None if weights and prompt is None else read_prompt(prompt)
+    text = None if weights and not gradients and prompt is None else read_prompt(prompt)
     opened = (opening or ModelOptions()).load(model)
     report = {} if text is None else _read(opened, text, top, raw, layers, attention)
     if weights:
         report["weights"] = [asdict(weight) for weight in opened.weight_statistics()]
+    if gradients:
+        ids = [token["id"] for token in report["tokens"]]
+        report["gradients"] = [asdict(gradient) for gradient in opened.gradient_statistics(ids)]
     if json:
         print_json(report)
         return
@@ -105,9 +114,9 @@ def _attention_table(report: Report) -> Table:
     return table
 
 
-def _weights_table(report: Report) -> Table:
-    table = _table("Weights", "Name", "Shape", "Mean", "Std", "Min", "Max", "Zeros", "NaN")
-    for weight in report["weights"]:
+def _statistics_table(key: str, report: Report) -> Table:
+    table = _table(key.title(), "Name", "Shape", "Mean", "Std", "Min", "Max", "Zeros", "NaN")
+    for weight in report[key]:
         figures = (f"{weight[name]:.2g}" for name in ("mean", "std", "min", "max"))
         name = one_line(weight["name"]).removesuffix(".weight")
         shape = "×".join(map(str, weight["shape"]))
@@ -137,9 +146,10 @@ def _visible(text: str) -> str:
     return one_line(text).replace(" ", "␣")
 
 
-_TABLES = {
+_TABLES: dict[str, Callable[[Report], Table]] = {
     "tokens": _tokens_table,
     "layer_predictions": _layers_table,
     "attention": _attention_table,
-    "weights": _weights_table,
+    "weights": partial(_statistics_table, "weights"),
+    "gradients": partial(_statistics_table, "gradients"),
 }

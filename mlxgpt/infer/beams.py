@@ -1,6 +1,7 @@
 """Beam search: the likeliest continuations as wholes, not token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any
 
 import mlx.core as mx
@@ -8,23 +9,30 @@ import mlx.core as mx
 from mlxgpt.errors import InputError
 from mlxgpt.infer.results import Beam, FinishReason
 from mlxgpt.infer.runner import Runner, read_all
-from mlxgpt.infer.sampler import log_probabilities, top_tokens
+from mlxgpt.infer.sampler import allowed_tokens, log_probabilities, top_tokens
+from mlxgpt.sampling import Sampling
 from mlxgpt.tokenizer.base import Tokenizer
 
 MOST_BEAMS = 64
 
 Path = tuple[list[int], float]  # Tokens, and the sum of their log-probabilities.
+OnStep = Callable[[list[str]], object]  # Gets the texts still in the running; True ends the search.
 
 
 class BeamSearch:
-    def __init__(self, tokenizer: Tokenizer, beams: int, continues: bool, one_word: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, beams: int, cuts: Sampling, continues: bool, one_word: bool
+    ) -> None:
+        """`cuts` says which tokens a path may branch to. It leaves their scores as they are."""
         if not 1 <= beams <= MOST_BEAMS:
             raise InputError(f"beams must be from 1 to {MOST_BEAMS}.")
-        self._tokenizer, self._beams = tokenizer, beams
+        self._tokenizer, self._beams, self._cuts = tokenizer, beams, cuts
         self._continues, self._one_word = continues, one_word
         self._ended: dict[tuple[int, ...], Beam] = {}
 
-    def run(self, runner: Runner, prompt: Sequence[int], steps: int) -> list[Beam]:
+    def run(
+        self, runner: Runner, prompt: Sequence[int], steps: int, on_step: OnStep | None = None
+    ) -> list[Beam]:
         """The best first. The prompt and the steps must fit the context."""
         cache = runner.new_cache()
         read_all(runner, cache, prompt[:-1])
@@ -34,20 +42,29 @@ class BeamSearch:
             parents, paths = self._branch(paths, runner.logits(cache, newest)[:, 0])
             if not paths or self._settled(paths):
                 break
+            if on_step and on_step([self._text(ids) for ids, _ in paths]) is True:
+                return self._cut_short(paths, "cancelled")
             cache = cache.select(parents)
         else:
-            for ids, logprob in paths:
-                self._end(ids, logprob, "length")
+            return self._cut_short(paths, "length")
+        return self._ranked()
+
+    def _cut_short(self, paths: list[Path], reason: FinishReason) -> list[Beam]:
+        for ids, logprob in paths:
+            self._end(ids, logprob, reason)
         return self._ranked()
 
     def _branch(self, paths: list[Path], logits: mx.array) -> tuple[list[int], list[Path]]:
         totals = log_probabilities(logits) + mx.array([[logprob] for _, logprob in paths])
+        totals = mx.where(allowed_tokens(logits, self._cuts), totals, -inf)
         # Enough candidates to go on with even if every path is likeliest to end here.
         best = top_tokens(totals.flatten(), self._beams * (1 + len(self._tokenizer.stop_ids)))
         found: Any = best.tolist(), totals.flatten()[best].tolist()
         parents: list[int] = []
         longer: list[Path] = []
         for rank, (index, logprob) in enumerate(zip(*found, strict=True)):
+            if logprob == -inf:
+                break
             parent, token = divmod(index, logits.shape[-1])
             ids = paths[parent][0]
             if self._ends(ids, token):

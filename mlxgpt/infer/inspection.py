@@ -20,7 +20,7 @@ from mlxgpt.infer.results import (
     WeightStatistics,
 )
 from mlxgpt.infer.sampler import log_probabilities, top_tokens
-from mlxgpt.infer.weights import weight_statistics
+from mlxgpt.infer.weights import gradient_statistics, weight_statistics
 from mlxgpt.limits import MAX_ATTENTION_WEIGHTS
 from mlxgpt.model.loss import chunk_rows, token_losses
 from mlxgpt.model.network import Network, Trace
@@ -105,6 +105,13 @@ class Inspector:
 
     def weight_statistics(self) -> list[WeightStatistics]:
         return list(weight_statistics(self.bundle.network))
+
+    def gradient_statistics(self, ids: Sequence[int]) -> list[WeightStatistics]:
+        """The same figures for each weight's gradient of the mean loss on `ids`."""
+        if len(ids) < 2:
+            raise InputError("A gradient needs a text of at least two tokens.")
+        self._network()  # Puts the active adapter in place.
+        return gradient_statistics(self.bundle.network, self._row(ids))
 
     def _network(self) -> Network:
         return self.engine.runner().network

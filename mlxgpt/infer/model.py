@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from mlxgpt.errors import InputError
 from mlxgpt.infer import prompts
-from mlxgpt.infer.beams import BeamSearch
+from mlxgpt.infer.beams import BeamSearch, OnStep
 from mlxgpt.infer.chat import Chat
 from mlxgpt.infer.embeddings import embed
 from mlxgpt.infer.engine import MOST_ROWS, Engine
@@ -98,17 +98,24 @@ class Model(Inspector):
         *,
         beams: int = 4,
         max_tokens: int = 32,
+        top_k: int = 0,
+        top_p: float = 1.0,
         one_word: bool = False,
         raw: bool = False,
+        on_step: OnStep | None = None,
     ) -> list[Beam]:
-        """The likeliest continuations, best first. `one_word` ends each at white space."""
+        """The likeliest continuations, best first. `one_word` ends each at white space.
+
+        `on_step` gets the texts so far after each token, and ends the search by returning True.
+        """
         if not 0 < max_tokens < self.architecture.context:
             raise InputError(f"max_tokens must be from 1 to {self.architecture.context - 1}.")
         room = self.architecture.context + 1 - max_tokens
         ids = prompts.fitted(self.bundle, prompts.encode(self.bundle, prompt, raw), room)
         continues = prompts.continues(self.bundle, prompt, raw)
-        search = BeamSearch(self.tokenizer, beams, continues, one_word)
-        return search.run(self.engine.runner(), ids, max_tokens)
+        cuts = Sampling.of(temperature=1, top_k=top_k, top_p=top_p)
+        search = BeamSearch(self.tokenizer, beams, cuts, continues, one_word)
+        return search.run(self.engine.runner(), ids, max_tokens, on_step)
 
     def embed(
         self, texts: Sequence[str | Sequence[int]], *, adapter: AdapterChoice = True

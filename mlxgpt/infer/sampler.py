@@ -6,8 +6,8 @@ from functools import cache, partial
 
 import mlx.core as mx
 
+from mlxgpt.integers import power_of_two
 from mlxgpt.machine import Backend, backend, compiled
-from mlxgpt.metal.launch import power_of_two
 from mlxgpt.sampling import Sampling
 
 _BINS = 1024
@@ -58,9 +58,18 @@ def _checked(tokens: mx.array, peaks: mx.array) -> mx.array:
     return mx.where(mx.abs(peaks.astype(mx.float32)) < 3e38, tokens.astype(mx.int32), -1)
 
 
-def _drawn(
-    candidates: int, uses_top_p: bool, logits: mx.array, knobs: mx.array, draws: mx.array
-) -> mx.array:
+def allowed_tokens(logits: mx.array, options: Sampling) -> mx.array:
+    """Marks the tokens of (rows, vocabulary) logits that survive the options' cuts."""
+    knobs = _knobs(options, logits.shape[-1])
+    _, top_k, top_p, _ = knobs
+    weights, _ = _weights(int(top_k), top_p < 1, logits[None], mx.array([knobs], mx.float32))
+    return weights[0] != 0
+
+
+def _weights(
+    candidates: int, uses_top_p: bool, logits: mx.array, knobs: mx.array
+) -> tuple[mx.array, mx.array]:
+    """Each token's chance relative to the likeliest one's, and the highest logits."""
     sharpness, top_k, top_p, min_p = (knobs[:, column, None, None] for column in range(4))
     peaks = logits.max(axis=-1, keepdims=True).astype(mx.float32)
     depths = (peaks - logits.astype(mx.float32)) * sharpness
@@ -71,7 +80,13 @@ def _drawn(
         weights = mx.where(kept | (top_k == 0), weights, 0)
     if uses_top_p:
         weights = mx.where(_nucleus(depths, weights, top_p) | (top_p == 1), weights, 0)
-    weights = mx.where((weights >= min_p) | (depths == 0), weights, 0)
+    return mx.where((weights >= min_p) | (depths == 0), weights, 0), peaks
+
+
+def _drawn(
+    candidates: int, uses_top_p: bool, logits: mx.array, knobs: mx.array, draws: mx.array
+) -> mx.array:
+    weights, peaks = _weights(candidates, uses_top_p, logits, knobs)
     # A parallel running sum can wobble, so tokens of no weight are ruled out by name.
     running = mx.where(weights > 0, mx.cumsum(weights, axis=-1), -1)
     reached = running >= draws[..., None] * running.max(axis=-1, keepdims=True)

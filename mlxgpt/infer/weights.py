@@ -1,12 +1,16 @@
-"""Statistics of a network's weights."""
+"""Statistics of a network's weights, and of their gradients."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_unflatten
 
 from mlxgpt.infer.results import WeightStatistics
+from mlxgpt.model.loss import training_loss
+from mlxgpt.model.network import Network
+from mlxgpt.model.trees import flattened
 
 _ENTRIES_AT_ONCE = 2**24
 
@@ -16,6 +20,25 @@ def weight_statistics(network: nn.Module) -> Iterator[WeightStatistics]:
     for path, module in reversed(network.named_modules()):
         for name, weight in _own_weights(module).items():
             yield _describe(f"{path}.{name}".lstrip("."), weight)
+
+
+def gradient_statistics(network: Network, ids: mx.array) -> list[WeightStatistics]:
+    """Of the mean loss on one row of `ids`. Quantized matrices have no gradient."""
+    packed = {path for path, module in network.named_modules() if "scales" in module}
+    everything = flattened(network.parameters())
+    weights = {name: w for name, w in everything.items() if name.rpartition(".")[0] not in packed}
+
+    def loss(weights: dict[str, mx.array]) -> mx.array:
+        network.update(tree_unflatten(weights))
+        hidden, targets = network(ids[:, :-1])[0], ids[0, 1:]
+        return training_loss(network, hidden, targets, mx.array(1 / len(targets)), 0.0)
+
+    try:
+        gradients = mx.grad(loss)(weights)
+    finally:
+        network.update(tree_unflatten(weights))
+    mx.eval(gradients)
+    return [_describe(name, gradient) for name, gradient in gradients.items()]
 
 
 def _own_weights(module: nn.Module) -> dict[str, mx.array]:

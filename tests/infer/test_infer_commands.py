@@ -100,3 +100,18 @@ def test_bad_input_gets_one_message(cli, folder, args, words):
     result = cli(args[0], folder, *args[1:])
     assert (result.status, result.stdout) == (2, "")
     assert words in result.stderr
+
+
+def test_generate_lists_beams(cli, folder):
+    command = ["generate", folder, "the cat", "--beams", 3, "--max-tokens", 4, "--raw"]
+    expected = mlxgpt.load(folder).beam_search("the cat", beams=3, max_tokens=4, raw=True)
+    found = cli(*command, "--json").json
+    assert [beam["text"] for beam in found["beams"]] == [beam.text for beam in expected]
+    assert found["token_ids"] == expected[0].token_ids
+    assert cli(*command).stdout.count("\n") == 3
+    assert "leave out --temperature" in cli(*command, "--temperature", 1).stderr
+
+
+def test_inspect_shows_gradients_beside_quantized_matrices(cli, folder):
+    found = cli("inspect", folder, "the cat", "--gradients", "--bits", 8, "--json").json
+    assert {one["name"]: one["std"] for one in found["gradients"]}["norm.weight"] > 0

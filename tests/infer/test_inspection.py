@@ -84,6 +84,39 @@ def test_beam_search(exact, pair):
     close([beam.score for beam in beams], expected.sequences_scores)
 
 
+def test_beams_branch_only_to_the_tokens_that_the_cuts_keep(exact, pair):
+    model = mlxgpt.Model(pair[0].bundle)
+    for cut in ({"top_k": 1}, {"top_p": 1e-6}):
+        (only,) = model.beam_search(IDS, beams=3, max_tokens=4, **cut)
+        assert only.token_ids == model.complete(IDS, max_tokens=4, temperature=0).token_ids
+    beams = model.beam_search(IDS, beams=5, max_tokens=1, top_k=2)
+    expected = pair[1](torch.tensor([IDS])).logits[0, -1].log_softmax(-1).topk(2)
+    assert [beam.token_ids[0] for beam in beams] == expected.indices.tolist()
+    close([beam.logprob for beam in beams], expected.values)
+
+
+def test_a_beam_search_reports_each_step_and_can_be_ended():
+    seen = []
+
+    def on_step(texts):
+        seen.append(texts[0])
+        return len(seen) == 3
+
+    best = reciting_model("ab cde", ends=True).beam_search("a", beams=2, on_step=on_step)[0]
+    assert (seen, best.text, best.finish_reason) == (["b", "b ", "b c"], "b c", "cancelled")
+
+
+def test_gradient_statistics(exact, pair):
+    ours, theirs = pair
+    logits, ids = ours.logits(IDS), torch.tensor([IDS])
+    embedding = theirs.get_input_embeddings().weight.requires_grad_(True)
+    (expected,) = torch.autograd.grad(theirs(ids, labels=ids).loss, embedding)
+    embedding.requires_grad_(False)
+    found = {one.name: one for one in ours.gradient_statistics(IDS)}["embedding.weight"]
+    close([found.max / expected.max(), found.std / expected.std()], [1, 1])
+    assert mx.array_equal(ours.logits(IDS), logits)
+
+
 def test_beams_end_at_the_end_token_or_after_one_word(any_backend):
     model = reciting_model("ab cde", ends=True)
     best = model.beam_search("a", beams=2)[0]
