@@ -5,6 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from mlxgpt.cli.flags import Switch
+
 
 def resume(
     run: Path,
@@ -13,7 +15,8 @@ def resume(
     steps: int | None = None,
     minutes: float | None = None,
     data: Annotated[list[Path] | None, Parameter(consume_multiple=True)] = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    checkpoint: str | None = None,
+    json: Switch = False,
 ) -> None:
     """Continue a run from its last checkpoint.
 
@@ -27,6 +30,8 @@ def resume(
         A new total of training time.
     data
         Where the run's data now lies, if it has moved.
+    checkpoint
+        An earlier one to go on from, in a copy of the run: best, or a step.
     json
         Print the result as JSON.
     """
@@ -38,7 +43,12 @@ def resume(
 
     with ProgressDisplay() as on_event:
         result = resuming.resume(
-            run, steps=steps, minutes=minutes, data=data or (), on_event=on_event
+            run,
+            steps=steps,
+            minutes=minutes,
+            data=data or (),
+            checkpoint=checkpoint,
+            on_event=on_event,
         )
     if result.leads and not json and Run.open(run).record.kind == "finetune":
         show_change(result)

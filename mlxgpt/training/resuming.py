@@ -7,7 +7,8 @@ from mlxgpt.errors import InputError
 from mlxgpt.files import as_path
 from mlxgpt.runs.folder import Run
 from mlxgpt.settings import RunSettings
-from mlxgpt.store.checkpoints import list_checkpoints
+from mlxgpt.store.checkpoints import Choice, list_checkpoints
+from mlxgpt.training.branching import branch
 from mlxgpt.training.conduct import conduct
 from mlxgpt.training.job import Callback, Job, Result
 from mlxgpt.training.recorded import move_data
@@ -19,16 +20,20 @@ def resume(
     steps: int | None = None,
     minutes: float | None = None,
     data: Paths = (),
+    checkpoint: Choice = None,
     on_event: Callback | None = None,
 ) -> Result:
     """Continue from the latest checkpoint, to the weights that an unbroken run would reach.
 
     `steps` and `minutes` are new totals for the whole run. `data` is where its data now lies.
+    An earlier `checkpoint`, "best" or a step, goes on in a copy of the run.
     """
     RunSettings.gather({"steps": steps, "minutes": minutes})
 
     def begin() -> tuple[Run, Job]:
         opened = Run.open(as_path(run, "run"))
+        if checkpoint is not None:
+            opened = branch(opened, checkpoint)
         with opened.lock():
             if paths := as_paths(data):
                 move_data(opened, paths)

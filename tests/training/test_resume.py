@@ -178,3 +178,14 @@ def test_requests_pause_continue_and_stop_a_run(text_file, tmp_path):
     result = train_tiny(text_file, run.path, steps=10**6, on_event=steer)
     assert [event.paused for event in seen if isinstance(event, events.Paused)] == [True, False]
     assert result.reason == "stopped" and list_checkpoints(run)[-1].step == result.steps
+
+
+def test_an_earlier_checkpoint_goes_on_in_a_copy(text_file, tmp_path, cli):
+    whole = train_tiny(text_file, tmp_path / "whole", steps=20, **RANDOM).run
+    before = {path: path.read_bytes() for path in whole.rglob("*.*")}
+    copy = cli("resume", whole, "--checkpoint", 16, "--json").json["run"]
+    assert (tmp_path / "whole-from-16").samefile(copy)
+    assert_same_weights(whole, copy)
+    assert {path: path.read_bytes() for path in whole.rglob("*.*")} == before
+    assert mlxgpt.resume(whole, checkpoint="latest").run == whole
+    assert "It has: best, latest" in cli("resume", whole, "--checkpoint", 3).stderr
