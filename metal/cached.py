@@ -7,9 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxgpt.integers import power_of_two
 from mlxgpt.machine import backend
 from mlxgpt.metal.dispatch import record, run
-from mlxgpt.metal.launch import GROUP, launch, power_of_two
+from mlxgpt.metal.launch import GROUP, launch
 from mlxgpt.metal.mask import Mask
 from mlxgpt.metal.mlx_attention import SHORT_QUERIES, mix, scores_of
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlxgpt.integers import ceil_div, power_of_two, round_up
 from mlxgpt.machine import Backend, backend
 
 GROUP = 128  # Threads to a threadgroup. Far below what any chip allows, whatever the registers.
@@ -45,14 +46,6 @@ def vector_size(dtype: mx.Dtype, *widths: int) -> int:
     return math.gcd(16 // dtype.size, *widths)
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def launch(
     name: str,
     dtype: mx.Dtype,
@@ -75,7 +68,7 @@ def launch(
     return kernel(
         inputs=list(given.values()),
         template=[("T", dtype)],
-        grid=(ceil_div(threads, GROUP) * GROUP, 1, 1),
+        grid=(round_up(threads, GROUP), 1, 1),
         threadgroup=(GROUP, 1, 1),
         output_shapes=[shape for shape, _ in wanted.values()],
         output_dtypes=[kind for _, kind in wanted.values()],

@@ -6,9 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxgpt.integers import ceil_div, round_up
 from mlxgpt.metal.dispatch import run
 from mlxgpt.metal.drop import new_seed, plain_dropout, sample_seed, threshold_of
-from mlxgpt.metal.launch import GROUP, Constants, Team, ceil_div, launch, vector_size
+from mlxgpt.metal.launch import GROUP, Constants, Team, launch, vector_size
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 
 _MOST_ROWS_PER_TEAM = 8  # In the backward pass. More leaves fewer partial sums, and fewer threads.
@@ -106,7 +107,7 @@ class RmsNorm(Operation):
     def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
         x, _, gain, seed = inputs
         rows, lanes = x.size // self.width, self._team.lanes
-        threads = ceil_div(ceil_div(rows, rows_per_team(rows, lanes)) * lanes, GROUP) * GROUP
+        threads = round_up(ceil_div(rows, rows_per_team(rows, lanes)) * lanes, GROUP)
         arrays = {
             "x": outputs[1] if self.adds else x,
             "gain": gain,

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxgpt.integers import ceil_div
 from mlxgpt.metal.dispatch import run
-from mlxgpt.metal.launch import SIMD_WIDTH, Constants, Output, Team, ceil_div, launch, vector_size
+from mlxgpt.metal.launch import SIMD_WIDTH, Constants, Output, Team, launch, vector_size
 from mlxgpt.metal.norm import builtin_norm, column_sums, plain_norm, rows_per_team
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 from mlxgpt.metal.rotation import Positions, Rotation, as_table, checked_places, sample_positions

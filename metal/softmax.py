@@ -6,9 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxgpt.integers import round_up
 from mlxgpt.metal.dispatch import run
 from mlxgpt.metal.drop import new_seed, plain_dropout, sample_seed, threshold_of
-from mlxgpt.metal.launch import SIMD_WIDTH, Constants, ceil_div, launch, vector_size
+from mlxgpt.metal.launch import SIMD_WIDTH, Constants, launch, vector_size
 from mlxgpt.metal.mask import Mask, or_unread
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 
@@ -85,7 +86,7 @@ class MaskedSoftmax(Operation):
         return self._launch("softmax_backward", inputs, more, wanted)
 
     def sample(self, batch: int, length: int) -> Inputs:
-        keys = ceil_div(length, self.vector) * self.vector
+        keys = round_up(length, self.vector)
         scores = noise(0, (batch, _SAMPLE_HEADS, length, keys), self.dtype) * 4
         return scores, self.mask.sample(batch, keys), sample_seed() if self.threshold else None
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxgpt.integers import ceil_div
 from mlxgpt.metal.dispatch import run
-from mlxgpt.metal.launch import GROUP, ceil_div, launch, vector_size
+from mlxgpt.metal.launch import GROUP, launch, vector_size
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise
 
 _MOST_GROUPS = 1024

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxgpt.integers import ceil_div, power_of_two
 from mlxgpt.machine import backend
-from mlxgpt.metal.launch import SIMD_WIDTH, ceil_div, launch, power_of_two
+from mlxgpt.metal.launch import SIMD_WIDTH, launch
 from mlxgpt.metal.mask import Mask, or_unread
 from mlxgpt.metal.mlx_attention import is_fused, mlx_attention, plain_attention
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise

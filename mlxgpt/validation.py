@@ -2,10 +2,15 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+
+from mlxgpt.errors import InputError
 
 Location = Sequence[int | str]
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def as_flag(location: Location) -> str:
@@ -29,3 +34,11 @@ def explain_invalid(error: ValidationError, name: Callable[[Location], str] = as
     if reason == fault["msg"]:
         reason = reason[:1].lower() + reason[1:]
     return f"{option} {reprlib.repr(fault['input'])}: {reason}" if option else reason
+
+
+def parse_stored(schema: type[Schema], stored: object, source: Path | str) -> Schema:
+    """What was read from the file `source`, which is called damaged if that does not fit."""
+    try:
+        return schema.model_validate(stored)
+    except ValidationError as error:
+        raise InputError(f"{source} is damaged: {explain_invalid(error, as_key)}") from None

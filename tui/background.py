@@ -10,6 +10,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
+from mlxgpt.futures import fulfil
+
 Result = TypeVar("Result")
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
@@ -18,7 +20,7 @@ _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 async def in_background(function: Callable[[], Result]) -> Result:
     """Unlike a pool's thread, this one does not keep the app from quitting during a download."""
     future: Future[Result] = Future()
-    threading.Thread(target=_settle, args=(future, function), daemon=True).start()
+    threading.Thread(target=fulfil, args=(future, function), daemon=True).start()
     return await asyncio.wrap_future(future)
 
 
@@ -32,7 +34,7 @@ class Lane:
     async def run(self, function: Callable[[], Result]) -> tuple[Result, list[str]]:
         """Gives the function's result, and its notices in place of showing them."""
         future: Future[tuple[Result, list[str]]] = Future()
-        self._jobs.put(partial(_settle, future, partial(_with_notices, function)))
+        self._jobs.put(partial(fulfil, future, partial(_with_notices, function)))
         return await asyncio.wrap_future(future)
 
     def close(self) -> None:
@@ -47,14 +49,6 @@ def _with_notices(function: Callable[[], Result]) -> tuple[Result, list[str]]:
     notices: list[str] = []
     _collected.set(notices)
     return function(), notices
-
-
-def _settle(future: "Future[Result]", function: Callable[[], Result]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
 
 
 class NoticeHandler(logging.Handler):

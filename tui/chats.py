@@ -5,11 +5,11 @@ import re
 import time
 from pathlib import Path
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from mlxgpt.errors import InputError
 from mlxgpt.files import read_json, require_format, write_json
-from mlxgpt.validation import as_key, explain_invalid
+from mlxgpt.validation import parse_stored
 
 _FORMAT = 1
 
@@ -84,7 +84,4 @@ class ChatStore:
 def _read(path: Path) -> SavedChat:
     stored = read_json(path)
     require_format(stored.get("format"), _FORMAT, path)
-    try:
-        return SavedChat.model_validate(stored | {"name": path.stem})
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged: {explain_invalid(error, as_key)}") from None
+    return parse_stored(SavedChat, stored | {"name": path.stem}, path)

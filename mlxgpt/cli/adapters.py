@@ -2,20 +2,17 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
 from rich.table import Table
 
-from mlxgpt.cli.output import print_json, stderr, stdout
+from mlxgpt.cli.flags import Switch
+from mlxgpt.cli.output import print_json, print_table, stderr
 from mlxgpt.errors import InputError
 from mlxgpt.runs.folder import RUNS_ROOT
 from mlxgpt.terminal import one_line
 
 
-def adapters(
-    folder: Path = RUNS_ROOT, /, *, json: Annotated[bool, Parameter(negative=())] = False
-) -> None:
+def adapters(folder: Path = RUNS_ROOT, /, *, json: Switch = False) -> None:
     """List LoRA adapters by base model. `--adapter PATH` attaches one, and `export` merges it.
 
     Parameters
@@ -39,6 +36,6 @@ def adapters(
         for entry in found:
             cells = entry.base, entry.path, entry.format, entry.rank, f"{entry.alpha:g}"
             table.add_row(*(one_line(str(cell)) for cell in cells))
-        stdout.print(table, width=None if stdout.is_terminal else 1000, crop=False)
+        print_table(table)
     else:
         stderr.print(f"No adapters in {one_line(str(folder))}. Make one with `mlxgpt finetune`.")

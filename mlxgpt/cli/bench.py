@@ -1,10 +1,10 @@
 """`mlxgpt bench`"""
 
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
 from rich.table import Table
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.output import print_json, print_table, stderr, stdout
 from mlxgpt.errors import MlxgptError
 from mlxgpt.terminal import format_bytes, format_count, one_line
@@ -12,8 +12,8 @@ from mlxgpt.terminal import format_bytes, format_count, one_line
 
 def bench(
     *areas: str,
-    quick: Annotated[bool, Parameter(negative=())] = False,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    quick: Switch = False,
+    json: Switch = False,
 ) -> None:
     """Measure speed on this machine, beside peers.
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.generate import answer
-from mlxgpt.cli.model_options import ModelOptions, SamplingOptions, Switch, read_prompt
+from mlxgpt.cli.model_options import ModelOptions, SamplingOptions, read_prompt
 from mlxgpt.cli.output import stderr
 from mlxgpt.errors import InputError
 from mlxgpt.notices import notice

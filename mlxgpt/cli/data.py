@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.output import stdout
 from mlxgpt.data.example import Conversation, Example
 from mlxgpt.data_settings import DataSettings
@@ -28,7 +29,7 @@ def data(
     *paths: Path,
     model: str | None = None,
     max_length: int | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     options: Annotated[DataSettings | None, Parameter(name="*")] = None,
 ) -> None:
     """Show how data files are read.

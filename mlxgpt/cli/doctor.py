@@ -1,11 +1,11 @@
 """`mlxgpt doctor`"""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from cyclopts import Parameter
 from rich.table import Table
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.output import print_json, stderr, stdout
 from mlxgpt.errors import MlxgptError
 from mlxgpt.terminal import format_bytes, one_line
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from mlxgpt.bench.tuning import KernelReport
 
 
-def doctor(*, json: Annotated[bool, Parameter(negative=())] = False) -> None:
+def doctor(*, json: Switch = False) -> None:
     """Check this machine and its kernels.
 
     Each kernel is compared with its reference and timed beside MLX's own ops. From then on,

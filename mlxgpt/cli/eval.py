@@ -6,7 +6,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from mlxgpt.cli.model_options import ModelOptions, Switch
+from mlxgpt.cli.flags import Switch
+from mlxgpt.cli.model_options import ModelOptions
 from mlxgpt.cli.output import print_json, stderr, stdout
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError

@@ -2,10 +2,9 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Literal
 
-from cyclopts import Parameter
-
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.output import print_json, stderr, stdout
 from mlxgpt.terminal import format_bytes, one_line
 
@@ -23,7 +22,7 @@ def export(
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     checkpoint: str | None = None,
     adapter: str | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
 ) -> None:
     """Write a model in another tool's format.
 

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 from rich import box
 from rich.table import Table
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.output import stdout
 from mlxgpt.finetune_settings import FinetuneSettings
 from mlxgpt.terminal import one_line, printable
@@ -22,7 +23,7 @@ def finetune(
     /,
     *data: Path,
     config: Path | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     settings: Annotated[FinetuneSettings | None, Parameter(name="*")] = None,
 ) -> None:
     """Teach an existing model your examples. Whatever you leave out is chosen from the data.

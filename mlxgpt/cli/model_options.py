@@ -29,10 +29,9 @@ class ModelOptions:
     def load(self, source: str, draft: str | None = None) -> "Model":
         from mlxgpt.infer.model import load
 
-        choice = self.checkpoint
         return load(
             source,
-            checkpoint=int(choice) if choice and choice.isdecimal() else choice,
+            checkpoint=self.checkpoint,
             adapter=self.adapter,
             bits=self.bits,
             dtype=self.dtype,
@@ -41,7 +40,6 @@ class ModelOptions:
 
 
 SamplingOptions = Annotated[SamplingFlags | None, Parameter(name="*", group="Sampling")]
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 def read_prompt(prompt: str | None) -> str:

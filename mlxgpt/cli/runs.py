@@ -2,11 +2,10 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
 from rich.table import Table
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.cli.output import print_json, print_table, stderr
 from mlxgpt.errors import InputError
 from mlxgpt.runs.folder import RUNS_ROOT
@@ -14,9 +13,7 @@ from mlxgpt.runs.status import RunSummary, list_runs
 from mlxgpt.terminal import one_line, sparkline
 
 
-def runs(
-    folder: Path = RUNS_ROOT, /, *, json: Annotated[bool, Parameter(negative=())] = False
-) -> None:
+def runs(folder: Path = RUNS_ROOT, /, *, json: Switch = False) -> None:
     """List runs, with their status and best loss.
 
     Parameters

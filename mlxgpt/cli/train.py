@@ -5,13 +5,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from mlxgpt.cli.flags import Switch
 from mlxgpt.settings import TrainSettings
 
 
 def train(
     *data: Path,
     config: Path | None = None,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     settings: Annotated[TrainSettings | None, Parameter(name="*")] = None,
 ) -> None:
     """Train a new model on your text. Whatever you leave out is chosen from the data.

@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxgpt.integers import ceil_div
+
 UNSCORED = -1
 
 
@@ -35,12 +37,12 @@ class Batch:
     def split(self, most_tokens: int) -> list["Batch"]:
         """The fewest near-equal parts of at most `most_tokens` each; a row is never cut."""
         count, length = self.inputs.shape
-        return self.divide(-(-count // max(most_tokens // length, 1)))
+        return self.divide(ceil_div(count, max(most_tokens // length, 1)))
 
     def divide(self, parts: int) -> list["Batch"]:
         """Into at most `parts` near-equal groups of rows."""
         count = len(self.inputs)
-        size = -(-count // max(parts, 1)) or 1
+        size = ceil_div(count, max(parts, 1)) or 1
         return [self.rows(slice(start, start + size)) for start in range(0, count, size)]
 
 

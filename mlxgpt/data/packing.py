@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from mlxgpt.data.batch import UNSCORED, Batch
 from mlxgpt.data.example import Conversation
+from mlxgpt.integers import ceil_div, round_up
 
 MOST_SHAPES = 5  # Each is compiled once, and keeps buffers of its own sizes.
 _SAVING_WORTH_A_SHAPE = 0.03
@@ -47,7 +48,7 @@ class Shelf:
 
     @property
     def batches(self) -> int:
-        return -(-len(self.rows) // self.per_batch)
+        return ceil_div(len(self.rows), self.per_batch)
 
 
 class ExampleBatches:
@@ -69,9 +70,9 @@ class ExampleBatches:
         self._seed = seed
         self._packed = row_tokens is not None
         shuffled = [train[index] for index in self._order(len(train), 0)]
-        needed = np.array([len(example) for example in (*train, *held_out)])
-        needed = needed.clip(min(row_tokens or 0, batch_tokens))
-        lengths = row_lengths(-(-needed // multiple) * multiple)
+        least = min(row_tokens or 0, batch_tokens)
+        needed = [round_up(max(len(example), least), multiple) for example in (*train, *held_out)]
+        lengths = row_lengths(np.array(needed))
         self._train = self._shelve(shuffled, lengths, batch_tokens)
         self._held_out = self._shelve(sorted(held_out, key=len)[::-1], lengths, batch_tokens)
         self._epoch = lru_cache(maxsize=1)(self._plan_epoch)
@@ -174,5 +175,5 @@ def row_lengths(lengths: NDArray[np.int64]) -> list[int]:
 
 def _even_share(rows: int, most: int) -> int:
     """Rows per batch, so that as few as possible are left empty."""
-    batches = -(-rows // max(most, 1))
-    return -(-rows // batches)
+    batches = ceil_div(rows, max(most, 1))
+    return ceil_div(rows, batches)

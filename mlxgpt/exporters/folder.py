@@ -13,10 +13,11 @@ from mlxgpt.exporters.hf_config import (
     fresh_config,
     publishable,
 )
-from mlxgpt.exporters.tensors import Tensor, parameters, split_tensors
+from mlxgpt.exporters.tensors import Tensor, split_tensors
 from mlxgpt.files import write_json
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.network import Network
+from mlxgpt.model.trees import Tensors, flattened
 from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.families import FAMILIES
@@ -24,7 +25,6 @@ from mlxgpt.store.hf_config import ACTIVATIONS, Config
 from mlxgpt.store.hf_names import published_parts
 from mlxgpt.store.weight_files import INDEX, WHOLE, shard_names
 
-Tensors = dict[str, mx.array]
 SHARD_BYTES = 4 * 10**9
 
 
@@ -48,7 +48,9 @@ def write_for_mlx_lm(bundle: Bundle, folder: Path, dtype: mx.Dtype | None) -> No
         if dtype:
             network.set_dtype(dtype)
         packings = _packing_config(network.model, lambda path: [path])
-        _write_weights(folder, parameters(network.model), fresh_config(source) | packings, "mlx")
+        _write_weights(
+            folder, flattened(network.model.parameters()), fresh_config(source) | packings, "mlx"
+        )
     _write_tokenizer(bundle, folder)
 
 

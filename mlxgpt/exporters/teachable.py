@@ -10,9 +10,9 @@ import numpy as np
 
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
-from mlxgpt.exporters.tensors import parameters
 from mlxgpt.model.lora import Adapters
 from mlxgpt.model.quantize import dequantize
+from mlxgpt.model.trees import flattened
 from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.teachable_files import WEIGHTS
@@ -71,7 +71,7 @@ def _config(architecture: Architecture, vocab_size: int) -> dict[str, Any]:
 def _tensors(bundle: Bundle) -> dict[str, mx.array]:
     Adapters(bundle.network).merge()
     dequantize(bundle.network)
-    weights = parameters(bundle.network)
+    weights = flattened(bundle.network.parameters())
     names = tensor_names(bundle.network.architecture)
     tensors = {name: weights[f"{path}.weight"].T for name, path in names.items()}
     return tensors | {EMBEDDING: weights["embedding.weight"][: bundle.tokenizer.vocab_size]}

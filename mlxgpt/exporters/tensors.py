@@ -5,12 +5,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from mlxgpt.architecture import Architecture
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.network import Network
+from mlxgpt.model.trees import flattened
 from mlxgpt.store.hf_names import published_names, published_parts
 
 
@@ -21,14 +20,10 @@ class Tensor(NamedTuple):
     values: mx.array
 
 
-def parameters(network: nn.Module) -> dict[str, mx.array]:
-    return dict(tree_flatten(network.parameters()))
-
-
 def split_tensors(network: Network, architecture: Architecture) -> Iterator[Tensor]:
     """`architecture` is the published one, whose norms may have gains that the network lacks."""
-    stored = parameters(network)
-    for name, blank in parameters(GPT(architecture)).items():
+    stored = flattened(network.parameters())
+    for name, blank in flattened(GPT(architecture).parameters()).items():
         if name not in stored:
             stored[name] = mx.ones(blank.shape, blank.dtype)
     parts = published_parts(architecture)

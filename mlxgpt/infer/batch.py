@@ -11,7 +11,7 @@ from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import Generation
 from mlxgpt.infer.runner import Cache
 from mlxgpt.infer.sampler import choose, log_probabilities, top_tokens
-from mlxgpt.metal.launch import power_of_two
+from mlxgpt.integers import power_of_two
 
 
 @dataclass(frozen=True)

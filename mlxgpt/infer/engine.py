@@ -14,8 +14,8 @@ from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import AdapterChoice, Generation, Request
 from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner
 from mlxgpt.infer.variants import Variants
+from mlxgpt.integers import power_of_two
 from mlxgpt.machine import compute_dtype, explain_device_error, memory_limit
-from mlxgpt.metal.launch import power_of_two
 from mlxgpt.model.cache import capacity_for
 from mlxgpt.store.bundle import Bundle
 

@@ -6,6 +6,8 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from mlxgpt.integers import power_of_two, round_up
+
 BATCH_TOKENS = 4096
 
 
@@ -28,5 +30,5 @@ def padded(rows: Sequence[ArrayLike], longest: int, fill: int) -> NDArray[np.int
 
 def _width(length: int, longest: int) -> int:
     """Four widths per doubling: few shapes, and little padding."""
-    step = max(8, 1 << max(0, (length - 1).bit_length() - 3))
-    return min(-(-length // step) * step, longest)
+    step = max(8, power_of_two(length) // 8)
+    return min(round_up(length, step), longest)

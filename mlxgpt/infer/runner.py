@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, Protocol, Self
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlxgpt.infer.streamline import streamline
+from mlxgpt.integers import power_of_two
 from mlxgpt.machine import backend, compiled
-from mlxgpt.metal.launch import power_of_two
 from mlxgpt.model.cache import AlignedStep, KVCache, Layers, RaggedStep
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.network import Network
+from mlxgpt.model.trees import flattened
 
 PROMPT_CHUNK = 512  # Tokens read at once. Between chunks, other requests step and cancels land.
 
@@ -116,8 +116,8 @@ class States:
     @property
     def arrays(self) -> list[mx.array]:
         started = [state for state, length in zip(self.states, self.lengths, strict=True) if length]
-        leaves = tree_flatten([[layer.state for layer in state] for state in started])
-        return [leaf for leaf in dict(leaves).values() if isinstance(leaf, mx.array)]
+        leaves = flattened([[layer.state for layer in state] for state in started])
+        return [leaf for leaf in leaves.values() if isinstance(leaf, mx.array)]
 
     def can_rewind_to(self, length: int) -> bool:
         return length == self.lengths[0]

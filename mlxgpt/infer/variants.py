@@ -3,12 +3,12 @@
 import copy
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlxgpt.infer.request import AdapterChoice
 from mlxgpt.infer.runner import Runner, runner_for
 from mlxgpt.model.lora import Adapter, Adapters
 from mlxgpt.model.network import Network
+from mlxgpt.model.trees import flattened
 
 
 class Variants:
@@ -25,7 +25,7 @@ class Variants:
 
     def refresh(self) -> bool:
         """Drop the runners if the weights have been replaced since, and say so."""
-        weights = list(dict(tree_flatten(self._network.parameters())).values())
+        weights = list(flattened(self._network.parameters()).values())
         changed = list(map(id, weights)) != list(map(id, self._weights))
         if changed:
             self._weights, self._runners = weights, {}

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from mlxgpt.errors import MlxgptError
+from mlxgpt.futures import fulfil
 from mlxgpt.infer.results import Completion, Event, Token
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Worker:
         """Run `function(model)` between two steps. It must not return MLX arrays."""
         future: Future[Result] = Future()
         with self._lock:
-            self._put(partial(_settle, future, partial(function, self._model)))
+            self._put(partial(fulfil, future, partial(function, self._model)))
         return future
 
     def submit(
@@ -116,7 +117,7 @@ class Worker:
     def _run(self, open_model: Callable[[], "Model"], opened: "Future[Model]") -> None:
         import mlx.core as mx
 
-        _settle(opened, open_model)
+        fulfil(opened, open_model)
         if not opened.exception():
             self._serve(opened.result().engine)
         mx.synchronize()
@@ -150,11 +151,3 @@ class Events:
         if isinstance(event, Exception):
             raise event
         yield event
-
-
-def _settle(future: "Future[Result]", function: Callable[[], Result]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)

@@ -6,6 +6,7 @@ from typing import Self
 
 import mlx.core as mx
 
+from mlxgpt.integers import power_of_two, round_up
 from mlxgpt.metal import attention, cached_attention
 
 Layers = list[tuple[mx.array, mx.array]]  # Keys and values, each (rows, kv_heads, capacity, dim).
@@ -15,8 +16,8 @@ SMALLEST_CAPACITY = 256
 
 def capacity_for(tokens: int) -> int:
     """256, 512, 768, 1024, 1536, 2048, 3072…: few shapes, and at most a third left unused."""
-    step = max(SMALLEST_CAPACITY, 1 << max(0, (tokens - 1).bit_length() - 2))
-    return max(1, -(-tokens // step)) * step
+    step = max(SMALLEST_CAPACITY, power_of_two(tokens) // 4)
+    return round_up(max(tokens, 1), step)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
@@ -20,6 +20,7 @@ from mlxgpt.files import read_json
 from mlxgpt.model.lora_layers import EMBEDDING, matrix_shape, unadapted
 from mlxgpt.model.network import Network, Positions, Trace, recomputed
 from mlxgpt.model.projections import matrix_layers
+from mlxgpt.model.trees import flattened
 
 _UNSTATED_CONTEXT = 2**15  # A recurrent model has no limit of its own.
 
@@ -108,7 +109,7 @@ class ForeignNetwork(Network):
         may_cast = getattr(self.model, "cast_predicate", lambda _: True)
         cast = [
             (name, weight.astype(dtype))
-            for name, weight in dict(tree_flatten(self.model.parameters())).items()
+            for name, weight in flattened(self.model.parameters()).items()
             if mx.issubdtype(weight.dtype, mx.floating) and may_cast(name)
         ]
         self.model.update(tree_unflatten(cast))

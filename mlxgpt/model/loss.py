@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
+from mlx.utils import tree_map
 
 from mlxgpt import cpu_math, machine
 from mlxgpt.model.network import Network
+from mlxgpt.model.trees import flattened
 
 LOGITS_PER_CHUNK = 2**26
 
@@ -64,7 +65,7 @@ def training_loss(
             part = _after(hidden[rows], loss, by_hidden[-1]) if rows.start else hidden[rows]
             value, (more, gradient) = mx.value_and_grad(chunk_loss, (0, 1))(weights, part, rows)
             by_weights = tree_map(lambda total, g: total + g.astype(mx.float32), by_weights, more)
-            by_hidden.append(_after(gradient, *_leaves(by_weights)))
+            by_hidden.append(_after(gradient, *flattened(by_weights).values()))
             loss = loss + value
         by_weights = tree_map(lambda g, w: g.astype(w.dtype), by_weights, weights)
         return loss, by_weights, mx.concatenate(by_hidden)
@@ -96,7 +97,3 @@ def _after(x: mx.array, *earlier: mx.array) -> mx.array:
     """`x`, held back until `earlier` is done; MLX would otherwise start every chunk at once."""
     held: mx.array = mx.depends(x, list(earlier)) if earlier else x
     return held
-
-
-def _leaves(tree: Any) -> list[mx.array]:
-    return list(dict(tree_flatten(tree)).values())

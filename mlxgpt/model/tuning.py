@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 
 from mlxgpt.errors import InputError
 from mlxgpt.finetune_settings import FinetuneSettings
@@ -10,6 +10,7 @@ from mlxgpt.model.lora import Adapters, new_adapter
 from mlxgpt.model.network import Network
 from mlxgpt.model.projections import matrix_layers, projections, select_projections
 from mlxgpt.model.quantize import dequantize
+from mlxgpt.model.trees import flattened
 
 
 def prepare_tuning(network: Network, settings: FinetuneSettings, name: str = "tuned") -> None:
@@ -59,7 +60,7 @@ def _attach_new_adapter(network: Network, settings: FinetuneSettings, name: str)
 def _load_trained(
     network: Network, settings: FinetuneSettings, weights: dict[str, mx.array], name: str
 ) -> None:
-    trained = dict(tree_flatten(network.trainable_parameters()))
+    trained = flattened(network.trainable_parameters())
     for key in sorted(trained.keys() | weights.keys()):
         if key not in trained or key not in weights or trained[key].shape != weights[key].shape:
             raise InputError(f"The checkpoint of {name} does not fit its base model, at {key}.")

@@ -12,12 +12,12 @@ from mlxgpt.model.lora import Adapter
 from mlxgpt.model.lora_layers import EMBEDDING, full_matrix, unadapted
 from mlxgpt.model.network import Network
 from mlxgpt.model.projections import matrix_layers, projections
+from mlxgpt.model.trees import Tensors
 from mlxgpt.store.families import FAMILIES
 from mlxgpt.store.hf_names import published_names
 
 Style = Literal["mlx", "peft"]
 Config = dict[str, Any]
-Tensors = dict[str, mx.array]
 
 WEIGHT_FILES: dict[Style, str] = {
     "mlx": "adapters.safetensors",

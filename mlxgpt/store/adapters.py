@@ -17,6 +17,7 @@ from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.checkpoints import choose_checkpoint
 from mlxgpt.store.locate import ADAPTER_CONFIG
 from mlxgpt.store.weight_files import read_tensors
+from mlxgpt.validation import parse_stored
 
 # Our own facts go in the weight file's metadata, where the other libraries do not look.
 ADAPTER_FORMAT = 1
@@ -83,7 +84,7 @@ def _load_run(bundle: Bundle, run: Run, name: str) -> bool:
             f"{run.path} is not a LoRA run, so it has no adapter. Open it as the model."
         )
     _require_base(bundle, (record.base or {}).get("digest"), run.path)
-    settings = FinetuneSettings.gather(record.settings)
+    settings = parse_stored(FinetuneSettings, record.settings, run.record_path)
     restore_adapter(bundle.network, settings, choose_checkpoint(run).tensors(), name)
     return bool(record.data.get("chat"))
 

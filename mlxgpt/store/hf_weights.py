@@ -10,11 +10,10 @@ from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.quantize import PACKED, packed_layer, packing_of, unpack
+from mlxgpt.model.trees import Tensors
 from mlxgpt.store.bundle import Unread
 from mlxgpt.store.families import FAMILIES
 from mlxgpt.store.hf_names import Part, published_parts
-
-Tensors = dict[str, mx.array]
 
 # Tables that we work out ourselves, and the parts of Gemma 3 that see.
 _UNUSED = re.compile(

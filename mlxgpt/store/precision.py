@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlxgpt import machine
 from mlxgpt.errors import InputError
 from mlxgpt.model.network import Network
 from mlxgpt.model.quantize import dequantize, quantize, stored_bits
+from mlxgpt.model.trees import flattened
 from mlxgpt.store.bundle import Unread
 from mlxgpt.terminal import format_bytes
 
@@ -58,7 +58,7 @@ def _suitable_dtype(network: Network) -> mx.Dtype:
 
 def _by_module(network: Network) -> Unread:
     groups: Unread = {}
-    for name, tensor in dict(tree_flatten(network.parameters())).items():
+    for name, tensor in flattened(network.parameters()).items():
         groups.setdefault(name.rpartition(".")[0], []).append(tensor)
     return groups
 

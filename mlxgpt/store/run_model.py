@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import mlx.core as mx
-from pydantic import ValidationError
 
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
@@ -14,16 +13,11 @@ from mlxgpt.runs.folder import Run
 from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.checkpoints import Choice, choose_checkpoint
 from mlxgpt.tokenizer import Tokenizer, load_tokenizer
-from mlxgpt.validation import as_key, explain_invalid
+from mlxgpt.validation import parse_stored
 
 
 def recorded_architecture(run: Run) -> Architecture:
-    try:
-        return Architecture.model_validate(run.record.architecture)
-    except ValidationError as error:
-        raise InputError(
-            f"{run.record_path} is damaged: {explain_invalid(error, as_key)}"
-        ) from None
+    return parse_stored(Architecture, run.record.architecture, run.record_path)
 
 
 def run_tokenizer(run: Run) -> Tokenizer:
@@ -69,10 +63,5 @@ def _restore(base: Bundle, run: Run, weights: dict[str, mx.array]) -> None:
     from mlxgpt.finetune_settings import FinetuneSettings
     from mlxgpt.model.tuning import restore_tuning
 
-    try:
-        settings = FinetuneSettings.model_validate(run.record.settings)
-    except ValidationError as error:
-        raise InputError(
-            f"{run.record_path} is damaged: {explain_invalid(error, as_key)}"
-        ) from None
+    settings = parse_stored(FinetuneSettings, run.record.settings, run.record_path)
     restore_tuning(base.network, settings, weights, run.name)

@@ -13,6 +13,7 @@ from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.lora import Adapter, Adapters
 from mlxgpt.model.projections import projections
+from mlxgpt.model.trees import Tensors
 from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle, Origin
 from mlxgpt.store.teachable_config import AdapterChoice, LoraConfig, TeachableConfig
@@ -21,8 +22,6 @@ from mlxgpt.teachable import EMBEDDING, FILE_VERSION, tensor_names
 from mlxgpt.tokenizer import Tokenizer
 from mlxgpt.tokenizer.teachable import FILE_NAME, parse_teachable_tokenizer
 from mlxgpt.validation import as_key, explain_invalid
-
-Tensors = dict[str, mx.array]
 
 _EARLIEST_LAYERS = ("block_0_ln1", "final_layer_norm", "positional_embedding")
 

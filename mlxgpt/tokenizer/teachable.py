@@ -14,14 +14,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, model_validator
 
-from mlxgpt.errors import InputError
 from mlxgpt.files import read_json, require_format, write_json
 from mlxgpt.notices import notice
 from mlxgpt.tokenizer.base import Message, StreamDecoder, Tokenizer, Tools, utf8
 from mlxgpt.tokenizer.teachable_merges import Merger, split_pieces
-from mlxgpt.validation import as_key, explain_invalid
+from mlxgpt.validation import parse_stored
 
 FILE_NAME = "tokeniser.json"
 ROLE_TOKENS = tuple(
@@ -177,11 +176,8 @@ class _UnitDecoder(StreamDecoder):
 
 def parse_teachable_tokenizer(stored: dict[str, Any], source: str) -> TeachableTokenizer:
     require_format(stored.get("mlxgpt_format", _FORMAT), _FORMAT, source)
-    try:
-        present = {key: value for key, value in stored.items() if value is not None}
-        return TeachableTokenizer(Vocabulary.model_validate(present))
-    except ValidationError as error:
-        raise InputError(f"{source} is damaged: {explain_invalid(error, as_key)}") from None
+    present = {key: value for key, value in stored.items() if value is not None}
+    return TeachableTokenizer(parse_stored(Vocabulary, present, source))
 
 
 def load_teachable_tokenizer(folder: Path) -> TeachableTokenizer:

@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxgpt.data.batch import UNSCORED, Batch
+from mlxgpt.integers import ceil_div, round_up
 
 _SCORED_SIZES = 4  # Shapes to compile for, per batch shape, when few positions are scored.
 
@@ -22,8 +23,8 @@ class Feed(NamedTuple):
 def feed_of(batch: Batch) -> Feed:
     """Sends only scored positions to the head, padded to one of a few sizes."""
     targets, scored = batch.targets.reshape(-1), None
-    unit = -(-len(targets) // _SCORED_SIZES)
-    size = max(-(-batch.scored // unit), 1) * unit
+    unit = ceil_div(len(targets), _SCORED_SIZES)
+    size = round_up(max(batch.scored, 1), unit)
     if size < len(targets):
         # Unscored positions are the padding, so that no position appears twice.
         scored = np.argsort(targets == UNSCORED, kind="stable")[:size].astype(np.int32)

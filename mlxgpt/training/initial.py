@@ -1,11 +1,12 @@
 """A new model's first weights."""
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 
 from mlxgpt.architecture import Architecture
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.randomness import drawing_from
+from mlxgpt.model.trees import flattened
 
 
 def new_network(architecture: Architecture, seed: int) -> GPT:
@@ -16,7 +17,7 @@ def new_network(architecture: Architecture, seed: int) -> GPT:
     """
     with drawing_from(mx.random.key(seed)):
         network = GPT(architecture)
-        weights = dict(tree_flatten(network.parameters()))
+        weights = flattened(network.parameters())
         zeroed = ("attention.out.weight", "mlp.down.weight", "output.weight")
         changed = {name: mx.zeros_like(x) for name, x in weights.items() if name.endswith(zeroed)}
         changed |= {name: 2 * x for name, x in weights.items() if name.endswith("mlp.up.weight")}

@@ -4,15 +4,16 @@ import re
 from dataclasses import dataclass
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from mlxgpt import machine
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
+from mlxgpt.integers import ceil_div
 from mlxgpt.metal.mlx_attention import is_fused
 from mlxgpt.model.gpt import recomputes_gate
 from mlxgpt.model.loss import chunk_rows
 from mlxgpt.model.network import Network
+from mlxgpt.model.trees import flattened
 from mlxgpt.settings import RunSettings
 from mlxgpt.terminal import format_bytes
 from mlxgpt.training.optimizer import Optimizer
@@ -56,7 +57,7 @@ def plan_memory(
     network: Network, settings: RunSettings, shape: tuple[int, int], ranks: int = 1
 ) -> MemoryPlan:
     """For batches of `shape`. Reads only shapes, so the network's weights may be unevaluated."""
-    rows, length = -(-shape[0] // ranks), shape[1]
+    rows, length = ceil_div(shape[0], ranks), shape[1]
     costs, limit = _Costs(network, settings, length), machine.memory_limit()
     checkpointing, notes = bool(settings.checkpointing), []
 
@@ -73,19 +74,19 @@ def plan_memory(
             "fine-tuning, use LoRA and --bits 4."
         )
     asked = rows_per_pass = min(
-        -(-rows // settings.accumulate), max(_MOST_TOKENS_PER_PASS // length, 1)
+        ceil_div(rows, settings.accumulate), max(_MOST_TOKENS_PER_PASS // length, 1)
     )
     if machine.backend() == "metal":
         most = int(_MOST_METAL_FLOP_PER_PASS / (6 * network.architecture.parameters * length))
         rows_per_pass = max(min(rows_per_pass, most), 1)
         # The GPU shares its memory with every other app, and a small Mac gains nothing from more.
         while rows_per_pass > max(4096 // length, 1) and needed(rows_per_pass) > 0.4 * limit:
-            rows_per_pass = -(-rows_per_pass // 2)
+            rows_per_pass = ceil_div(rows_per_pass, 2)
     while rows_per_pass > 1 and needed(rows_per_pass) > _USABLE_SHARE * limit:
-        rows_per_pass = -(-rows_per_pass // 2)
+        rows_per_pass = ceil_div(rows_per_pass, 2)
     if rows_per_pass < asked:
-        passes = -(-rows // rows_per_pass)
-        rows_per_pass = -(-rows // passes)
+        passes = ceil_div(rows, rows_per_pass)
+        rows_per_pass = ceil_div(rows, passes)
         notes.append(f"Each step is split into {passes} passes, to keep them small and short.")
     return MemoryPlan(
         parameters=max(network.architecture.parameters, costs.trained),
@@ -108,7 +109,7 @@ class _Costs:
         weights = trained_weights(network)
         stacks = plan_stacks(weights)
         optimizer = Optimizer(settings, stacks, {})
-        everything = dict(tree_flatten(network.parameters())).items()
+        everything = flattened(network.parameters()).items()
         self.frozen = sum(x.nbytes for name, x in everything if name not in weights)
         self.trained = sum(stack.size for stack in stacks)
         self.state = sum(4 * stack.size * len(optimizer.slots(stack)) for stack in stacks)

@@ -6,8 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from mlxgpt.data.corpus import builtin_corpus
 from mlxgpt.data.discovery import as_paths
 from mlxgpt.data.examples import fingerprint
@@ -17,7 +15,7 @@ from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free
 from mlxgpt.settings import RunSettings
 from mlxgpt.tokenizer import Tokenizer
 from mlxgpt.training.job import Settings
-from mlxgpt.validation import as_key, explain_invalid
+from mlxgpt.validation import parse_stored
 
 
 def free_place(settings: RunSettings, name: str) -> Path:
@@ -51,12 +49,7 @@ def create_run(out: Path, record: RunRecord, tokenizer: Tokenizer) -> Run:
 
 
 def recorded_settings(run: Run, kind: type[Settings]) -> Settings:
-    try:
-        return kind.model_validate(run.record.settings)
-    except ValidationError as error:
-        raise InputError(
-            f"{run.record_path} is damaged: {explain_invalid(error, as_key)}"
-        ) from None
+    return parse_stored(kind, run.record.settings, run.record_path)
 
 
 def describe_data(paths: Sequence[Path], out: Path) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import time
 
 from mlxgpt.errors import InputError
 from mlxgpt.infer.model import Model
+from mlxgpt.model.trees import Tensors
 from mlxgpt.notices import notice
 from mlxgpt.runs.events import Sample
 from mlxgpt.training.job import Callback, Job
 from mlxgpt.training.step import Stepper
-from mlxgpt.training.weights import Tensors
 
 _MOST_SHARE_OF_TIME = 0.03
 

@@ -3,6 +3,7 @@
 from pydantic import ValidationError
 
 from mlxgpt.errors import InputError
+from mlxgpt.model.trees import Tensors
 from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run
 from mlxgpt.store.checkpoints import (
@@ -15,7 +16,6 @@ from mlxgpt.training.meter import diverged
 from mlxgpt.training.position import Position
 from mlxgpt.training.step import Stepper
 from mlxgpt.training.team import Team
-from mlxgpt.training.weights import Tensors
 
 
 class Keeper:

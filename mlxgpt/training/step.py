@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_unflatten
 
 from mlxgpt import machine
 from mlxgpt.data.batch import Batch
 from mlxgpt.model.loss import score, training_loss
 from mlxgpt.model.network import Network, TrainingMode
 from mlxgpt.model.randomness import drawing_from
+from mlxgpt.model.trees import Tensors, flattened
 from mlxgpt.settings import RunSettings
 from mlxgpt.training.feed import Feed, feed_of
 from mlxgpt.training.lanes import LANES, in_lanes, suits_lanes
 from mlxgpt.training.memory import MemoryPlan, compute_dtype
 from mlxgpt.training.optimizer import Optimizer, Rates, State
 from mlxgpt.training.team import Team
-from mlxgpt.training.weights import Tensors, plan_stacks, stacked, trained_weights, unstacked
+from mlxgpt.training.weights import plan_stacks, stacked, trained_weights, unstacked
 
 
 class Score(NamedTuple):
@@ -68,7 +69,7 @@ class Stepper:
         self._lent = True
         self._release_weights()
         # Frozen weights become constants of the compiled step, so they must exist by then.
-        everything = dict(tree_flatten(network.parameters()))
+        everything = flattened(network.parameters())
         frozen = [x for name, x in everything.items() if name not in self._blanks]
         mx.eval(self.state, frozen)
         self._memory_ceiling = mx.get_active_memory() + plan.working_bytes

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from mlxgpt.data.batch import Batches
+from mlxgpt.model.trees import Tensors
 from mlxgpt.training.step import Score, Stepper
-from mlxgpt.training.weights import Tensors
 
 _SAMPLE_SHARE = 0.15  # Of the tokens trained on between evaluations: about 5% of the time.
 _LEAST_SAMPLE_TOKENS = 8192

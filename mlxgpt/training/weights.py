@@ -12,10 +12,10 @@ from typing import Literal, cast
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
+
+from mlxgpt.model.trees import Tensors, flattened
 
 Role = Literal["matrix", "embedding", "head", "vector"]
-Tensors = dict[str, mx.array]
 
 MOST_STACKED_ENTRIES = 2**25  # Keeps the optimizer's temporaries, and Metal's buffers, modest.
 
@@ -32,7 +32,7 @@ class Stack:
 
 
 def trained_weights(network: nn.Module) -> Tensors:
-    return dict(tree_flatten(network.trainable_parameters()))
+    return flattened(network.trainable_parameters())
 
 
 def plan_stacks(weights: Mapping[str, mx.array]) -> list[Stack]:
