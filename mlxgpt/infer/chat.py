@@ -1,6 +1,7 @@
 """A conversation. The engine keeps its cache, so each turn reads only what is new."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from typing import Any
 
 from mlxgpt.errors import InputError
@@ -14,7 +15,7 @@ class Chat:
     def __init__(
         self,
         bundle: Bundle,
-        events: Callable[..., Iterator[Token | Completion]],
+        events: Callable[..., Generator[Token | Completion]],
         system: str | None,
         options: dict[str, Any],
     ) -> None:
@@ -40,13 +41,14 @@ class Chat:
             answer_tokens = options.get("max_tokens", Sampling().max_tokens)
             asked = recent_turns(self._bundle, asked, answer_tokens)
         answer = {"role": "assistant", "content": ""}
-        for event in self._events(text if options["raw"] else asked, **options):
-            piece = event.text if isinstance(event, Token) else event.tail
-            answer["content"] += piece
-            self.messages = [*asked, answer]
-            self.last = None if isinstance(event, Token) else event
-            if piece:
-                yield piece
+        with closing(self._events(text if options["raw"] else asked, **options)) as events:
+            for event in events:
+                piece = event.text if isinstance(event, Token) else event.tail
+                answer["content"] += piece
+                self.messages = [*asked, answer]
+                self.last = None if isinstance(event, Token) else event
+                if piece:
+                    yield piece
 
     def undo(self) -> str:
         """Take back the last exchange and return its question, to ask again."""

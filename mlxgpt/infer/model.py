@@ -1,7 +1,8 @@
 """A loaded model, as the Python API hands it out."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -65,13 +66,16 @@ class Model(Inspector):
 
     def stream(self, prompt: Prompt = "", **options: Any) -> Iterator[str]:
         """Pieces that join to what `generate` gives."""
-        for event in self.events(prompt, **options):
-            if piece := event.text if isinstance(event, Token) else event.tail:
-                yield piece
+        with closing(self.events(prompt, **options)) as events:
+            for event in events:
+                if piece := event.text if isinstance(event, Token) else event.tail:
+                    yield piece
 
-    def events(self, prompt: Prompt = "", **options: Any) -> Iterator[Token | Completion]:
+    def events(self, prompt: Prompt = "", **options: Any) -> Generator[Token | Completion]:
         """Each Token as it comes, then the Completion."""
-        return (event for _, event in self._run([prompt], options))
+        # Closed outright: Python 3.12 keeps a closed generator's inner ones running.
+        with closing(self._run([prompt], options)) as events:
+            yield from (event for _, event in events)
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Any) -> list[str]:
         return [completion.text for completion in self.complete_batch(prompts, **options)]
@@ -170,7 +174,7 @@ class Model(Inspector):
 
     def _run(
         self, batch: Sequence[Prompt], options: dict[str, Any]
-    ) -> Iterator[tuple[int, Token | Completion]]:
+    ) -> Generator[tuple[int, Token | Completion]]:
         inbox: deque[tuple[int, Event]] = deque()
 
         def listener(index: int) -> Callable[[Event], None]:

@@ -47,7 +47,7 @@ class Estimate:
     memory: MemoryPlan
 
 
-def compute_dtype(settings: RunSettings) -> mx.Dtype:
+def training_dtype(settings: RunSettings) -> mx.Dtype:
     if settings.precision == "auto":
         return machine.compute_dtype()
     return mx.float32 if settings.precision == "float32" else mx.bfloat16
@@ -105,7 +105,7 @@ class _Costs:
 
     def __init__(self, network: Network, settings: RunSettings, length: int) -> None:
         self.arch, self.settings, self.length = network.architecture, settings, length
-        self.entry = compute_dtype(settings).size
+        self.entry = training_dtype(settings).size
         weights = trained_weights(network)
         stacks = plan_stacks(weights)
         optimizer = Optimizer(settings, stacks, {})
@@ -146,7 +146,7 @@ class _Costs:
         backend = machine.backend()
         if backend == "metal" and self.settings.kernels == "builtin":
             return True  # At least for packed or windowed rows.
-        return backend != "cpu" and not is_fused(compute_dtype(self.settings), self.arch.head_dim)
+        return backend != "cpu" and not is_fused(training_dtype(self.settings), self.arch.head_dim)
 
     def _head(self, tokens: int) -> float:
         rows = min(tokens, chunk_rows(self.arch.vocab_size))
@@ -155,4 +155,6 @@ class _Costs:
 
 def _mlp_copies(arch: Architecture) -> int:
     """How many MLP-wide tensors a block keeps for its backward pass."""
+    if arch.gated and machine.backend() != "cpu":  # The gate kernel keeps only its input.
+        return 2 if recomputes_gate(arch) else 3
     return 5 if arch.gated and not recomputes_gate(arch) else 3
