@@ -21,12 +21,12 @@ from mlxgpt.data.packing import Encoded
 from mlxgpt.finetune_settings import FinetuneSettings
 from mlxgpt.model.tuning import prepare_tuning
 from mlxgpt.store.open import open_model
+from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.finetune_job import lay_out
-from mlxgpt.training.job import Job, completed
+from mlxgpt.training.job import completed
 from mlxgpt.training.memory import plan_memory
 from mlxgpt.training.meter import Meter, StartedStep
 from mlxgpt.training.step import Stepper
-from mlxgpt.training.team import Team
 
 RANK, BLOCKS, LEARNING_RATE = 8, 16, 1e-5  # mlx-lm's defaults.
 
@@ -56,14 +56,11 @@ def time_ours(work: Work) -> Timing:
         bundle = open_model(work.model)
         prepare_tuning(bundle.network, settings)
         batches = lay_out(bundle.network, [_encoded(*e) for e in work.examples], [], settings)
-        job = Job(bundle, batches, completed(settings, batches.steps_per_epoch), "")
-        plan = plan_memory(bundle.network, job.settings, batches.largest_shape)
+        settings = completed(settings, batches.steps_per_epoch)
+        plan = plan_memory(bundle.network, settings, batches.largest_shape)
         machine.limit_memory(plan.estimated_bytes)
-        stepper, meter, seconds = (
-            Stepper(job.bundle.network, job.settings, plan, Team()),
-            Meter(0, 0.0, 0.0),
-            [],
-        )
+        stepper = Stepper(bundle.network, settings, plan, Cluster())
+        meter, seconds = Meter(0, 0.0, 0.0), []
         mx.reset_peak_memory()
         for _ in range(1 + work.repeats):
             start = time.perf_counter()
@@ -72,7 +69,7 @@ def time_ours(work: Work) -> Timing:
                 results = stepper.advance(batch, step, LEARNING_RATE)
                 meter.add(StartedStep(step, batch.tokens, LEARNING_RATE, *results))
             meter.stop_clock()
-            mx.eval(stepper.state)
+            mx.eval(stepper.state.arrays)
             seconds.append(time.perf_counter() - start)
         return Timing(seconds[1:], peak(), plan.estimated_bytes)
 

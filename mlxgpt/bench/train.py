@@ -17,10 +17,10 @@ from mlxgpt.bench.plain_model import plain_training_step
 from mlxgpt.data.windows import Windows
 from mlxgpt.settings import PresetName, TrainSettings
 from mlxgpt.training import recipe
+from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.initial import new_network
 from mlxgpt.training.memory import plan_memory
 from mlxgpt.training.step import Stepper
-from mlxgpt.training.team import Team
 
 _PEER = "plain mlx.nn"
 _GPT2_VOCABULARY = 50_304
@@ -66,11 +66,11 @@ def _compare(preset: PresetName, rows: int, vocab_size: int, quick: bool) -> Ite
 def _our_step(arch: Architecture, settings: TrainSettings, batches: Windows) -> Step:
     network, steps = new_network(arch, 0), count()
     plan = plan_memory(network, settings, batches.largest_shape)
-    stepper = Stepper(network, settings, plan, Team())
+    stepper = Stepper(network, settings, plan, Cluster())
 
     def step(start: bool) -> Any:
         index, make = next(steps), stepper.advance if start else stepper.build
-        return make(batches.train(index), index, 1e-4), stepper.state
+        return make(batches.train(index), index, 1e-4), stepper.state.arrays
 
     return step
 

@@ -20,7 +20,7 @@ class Variants:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._weights: list[object] = []
+        self._weights: list[mx.array] = []
         self._runners: dict[Adapter | None, Runner] = {}
 
     def refresh(self) -> bool:

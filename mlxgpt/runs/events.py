@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+Reason = Literal["done", "target", "no_gain", "stopped"]  # Why a run finished.
+
 
 @dataclass(frozen=True, slots=True)
 class Started:
@@ -45,6 +47,7 @@ class Sample:
     step: int
     prompt: str
     text: str
+    is_answer: bool = False  # Or the text carries on from the prompt.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +70,7 @@ class Paused:
 @dataclass(frozen=True, slots=True)
 class Finished:
     step: int
-    reason: Literal["done", "target", "no_gain", "stopped"]
+    reason: Reason
     tokens: int
     val_loss: float | None  # Over all held-out data, for the weights that the run now loads.
     best_step: int | None

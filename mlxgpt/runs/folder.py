@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import UTC, datetime
@@ -42,6 +42,11 @@ class RunRecord:
 
 def is_run(path: Path | str) -> bool:
     return os.path.isfile(Path(path) / _RECORD)  # noqa: PTH113 - False for an impossible name too.
+
+
+def run_name(data: Sequence[Path]) -> str:
+    """A run is named after its first data file. With none, it trains on the built-in text."""
+    return data[0].resolve().stem if data else "demo"
 
 
 def default_run_path(name: str) -> Path:

@@ -15,12 +15,12 @@ from mlxgpt.notices import logger, notice
 from mlxgpt.runs import events
 from mlxgpt.runs.folder import Run
 from mlxgpt.runs.log import EventWriter
+from mlxgpt.training.cluster import Cluster, LostRank
 from mlxgpt.training.control import Control
 from mlxgpt.training.job import Callback, Job, Result
 from mlxgpt.training.loop import Loop
 from mlxgpt.training.memory import MemoryPlan, plan_memory
 from mlxgpt.training.signals import StopSignals
-from mlxgpt.training.team import LostRank, Team
 
 
 def conduct(
@@ -34,32 +34,34 @@ def conduct(
     """
     if on_event is not None and not callable(on_event):
         raise InputError(f"on_event must be a function, not {type(on_event).__name__}")
-    team = Team()
+    cluster = Cluster()
     with ExitStack() as stack:
-        if team.leads:
+        if cluster.leads:
             try:
                 run, job = begin()
                 stack.enter_context(run.lock())
             except BaseException:
-                team.send_description(None)
+                cluster.send_description(None)
                 raise
-            team.send_description(run)
+            cluster.send_description(run)
         else:
-            run = team.receive_description(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+            run = cluster.receive_description(
+                Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            )
             job = reopen(run)
-        reporter = _Reporter(run, on_event if team.leads else None)
+        reporter = _Reporter(run, on_event if cluster.leads else None)
         stack.enter_context(reporter.reporting_failures())
         stack.enter_context(machine.keep_awake())
-        return _train(run, job, team, reporter, stack.enter_context(StopSignals()))
+        return _train(run, job, cluster, reporter, stack.enter_context(StopSignals()))
 
 
-def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSignals) -> Result:
+def _train(run: Run, job: Job, cluster: Cluster, emit: "_Reporter", signals: StopSignals) -> Result:
     metal.use_kernels(job.settings.kernels)
-    plan = plan_memory(job.bundle.network, job.settings, job.batches.largest_shape, team.size)
+    plan = plan_memory(job.bundle.network, job.settings, job.batches.largest_shape, cluster.size)
     machine.limit_memory(plan.estimated_bytes)
-    loop = Loop(job, run, plan, team, Control(run, team, signals), emit)
+    loop = Loop(job, run, plan, cluster, Control(run, cluster, signals), emit)
     mx.reset_peak_memory()
-    emit(_started(job, plan, team, loop.position.step))
+    emit(_started(job, plan, cluster, loop.position.step))
     for note in plan.notes:
         notice(note)
     end = loop.run()
@@ -80,7 +82,7 @@ def _train(run: Run, job: Job, team: Team, emit: "_Reporter", signals: StopSigna
         best_step=end.best_step,
         val_loss_before=loop.position.loss_before,
         reason=end.reason,
-        leads=team.leads,
+        leads=cluster.leads,
     )
 
 
@@ -88,7 +90,7 @@ def _resume_command(run: Run) -> str:
     return f"mlxgpt resume {shlex.quote(str(run.path))}"
 
 
-def _started(job: Job, plan: MemoryPlan, team: Team, step: int) -> events.Started:
+def _started(job: Job, plan: MemoryPlan, cluster: Cluster, step: int) -> events.Started:
     return events.Started(
         step=step,
         total_steps=job.settings.steps,
@@ -97,7 +99,7 @@ def _started(job: Job, plan: MemoryPlan, team: Team, step: int) -> events.Starte
         trainable_parameters=plan.trainable_parameters,
         estimated_memory_bytes=plan.estimated_bytes,
         memory_limit_bytes=plan.limit_bytes,
-        device=machine.device_name() + (f" × {team.size}" if team.size > 1 else ""),
+        device=machine.device_name() + (f" × {cluster.size}" if cluster.size > 1 else ""),
     )
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from mlxgpt.runs.control import take_requests
 from mlxgpt.runs.folder import Run
+from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.signals import StopSignals
-from mlxgpt.training.team import Team
 
 POLL_SECONDS = 0.1
 
@@ -19,8 +19,8 @@ class Wishes(NamedTuple):
 
 
 class Control:
-    def __init__(self, run: Run, team: Team, signals: StopSignals) -> None:
-        self._run, self._team, self._signals = run, team, signals
+    def __init__(self, run: Run, cluster: Cluster, signals: StopSignals) -> None:
+        self._run, self._cluster, self._signals = run, cluster, signals
         self._stop = self._save = self._pause = False
         self._next_poll = 0.0
 
@@ -32,14 +32,14 @@ class Control:
                 self._stop |= request == "stop"
                 self._save |= request == "save"
                 self._pause = {"pause": True, "continue": False}.get(request, self._pause)
-        stop, save, pause, seconds = self._team.add_up(
+        stop, save, pause, seconds = self._cluster.add_up(
             self._stop or bool(self._signals.received),
             self._save,
             self._pause,
-            seconds * self._team.leads,
+            seconds * self._cluster.leads,
         )
         self._save = False
         return Wishes(bool(stop), bool(save), bool(pause), seconds)
 
     def signalled(self) -> bool:
-        return bool(self._team.add_up(self._signals.received)[0])
+        return bool(self._cluster.add_up(self._signals.received)[0])

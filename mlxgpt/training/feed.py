@@ -7,6 +7,7 @@ import numpy as np
 
 from mlxgpt.data.batch import UNSCORED, Batch
 from mlxgpt.integers import ceil_div, round_up
+from mlxgpt.model.network import Network
 
 _SCORED_SIZES = 4  # Shapes to compile for, per batch shape, when few positions are scored.
 
@@ -29,5 +30,11 @@ def feed_of(batch: Batch) -> Feed:
         # Unscored positions are the padding, so that no position appears twice.
         scored = np.argsort(targets == UNSCORED, kind="stable")[:size].astype(np.int32)
         targets = targets[scored]
-    arrays = (batch.inputs, batch.documents, scored, targets)
-    return Feed(*(None if array is None else mx.array(array) for array in arrays))  # type: ignore[arg-type]
+    documents, places = (None if x is None else mx.array(x) for x in (batch.documents, scored))
+    return Feed(mx.array(batch.inputs), documents, places, mx.array(targets))
+
+
+def scored_states(network: Network, feed: Feed) -> mx.array:
+    """The hidden states that reach the head: a row for each of the feed's targets."""
+    hidden = network(feed.inputs, documents=feed.documents).flatten(0, 1)
+    return hidden if feed.scored is None else hidden[feed.scored]

@@ -19,13 +19,14 @@ from mlxgpt.store.run_model import run_tokenizer
 from mlxgpt.training.conduct import conduct
 from mlxgpt.training.finetune_job import Material, build_tuning
 from mlxgpt.training.job import Callback, Job, Result
-from mlxgpt.training.memory import Estimate, compute_dtype, plan_memory
+from mlxgpt.training.memory import Estimate, plan_memory, training_dtype
 from mlxgpt.training.recorded import (
     create_run,
     describe_data,
     free_place,
     recorded_data,
     recorded_settings,
+    settings_to_resume,
 )
 
 
@@ -55,7 +56,7 @@ def plan_finetune(model: str | Path, data: Paths, **options: Any) -> Estimate:
 
 
 def reopen(run: Run) -> Job:
-    settings = recorded_settings(run, FinetuneSettings)
+    settings = settings_to_resume(run, FinetuneSettings)
     material = Material.read(recorded_data(run), settings)
     return build_tuning(open_base(run), material, settings).job
 
@@ -63,7 +64,7 @@ def reopen(run: Run) -> Job:
 def open_base(run: Run) -> Bundle:
     """The model that the run started from, with the run's tokenizer and template."""
     settings, record = recorded_settings(run, FinetuneSettings), run.record
-    dtype = compute_dtype(settings)
+    dtype = training_dtype(settings)
     base = open_pinned(record.base or {}, dtype=dtype, bits=settings.bits, beside=run.path)
     base.tokenizer, base.is_chat = run_tokenizer(run), bool(record.data.get("chat"))
     base.name = record.data.get("base_name", base.name)
@@ -71,8 +72,7 @@ def open_base(run: Run) -> Bundle:
 
 
 def _begin(model: str | Path, paths: list[Path], settings: FinetuneSettings) -> tuple[Run, Job]:
-    name = paths[0].resolve().stem
-    out = free_place(settings, name)
+    out = free_place(settings, paths)
     material, place = Material.read(paths, settings), describe_data(paths, out)
     base = _open_whole_model(model, settings)
     pin = base.origin.pin(out)  # At once, or a base that is still training could prune it.
@@ -88,11 +88,11 @@ def _begin(model: str | Path, paths: list[Path], settings: FinetuneSettings) -> 
         base=pin,
         data=place | facts | {"base_name": base.name, "trial": tuning.trial},
     )
-    return create_run(free_place(settings, name), record, tuned.tokenizer), job
+    return create_run(free_place(settings, paths), record, tuned.tokenizer), job
 
 
 def _open_whole_model(model: str | Path, settings: FinetuneSettings) -> Bundle:
-    base = open_model(model, dtype=compute_dtype(settings), bits=settings.bits)
+    base = open_model(model, dtype=training_dtype(settings), bits=settings.bits)
     # A pin names one model, so an adapter would be missing whenever the run was opened again.
     if Adapters(base.network).active and locate(model).kind == "adapter":
         raise InputError(
@@ -109,7 +109,7 @@ def _required(data: Paths) -> list[Path]:
 
 def _stand_in(model: str | Path, settings: FinetuneSettings) -> Bundle:
     """A model of the right shapes, whose weights are never computed."""
-    architecture, dtype = describe_model(model), compute_dtype(settings)
+    architecture, dtype = describe_model(model), training_dtype(settings)
     if architecture.family not in FAMILIES:  # Only its weights tell its shapes.
         return open_model(model, dtype=dtype, bits=settings.bits)
     network, tokenizer = GPT(architecture), open_tokenizer(model)

@@ -2,25 +2,24 @@
 
 import math
 import time
-from typing import Literal
 
 import mlx.core as mx
 
 from mlxgpt import machine, metal
 from mlxgpt.runs import events
+from mlxgpt.runs.events import Reason
 from mlxgpt.runs.folder import Run
 from mlxgpt.training import schedule
+from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.control import POLL_SECONDS, Control, Wishes
 from mlxgpt.training.job import Callback, Job
 from mlxgpt.training.memory import MemoryPlan
 from mlxgpt.training.meter import Meter, StartedStep, diverged
-from mlxgpt.training.samples import Sampler
-from mlxgpt.training.saving import Keeper
-from mlxgpt.training.step import Score, Stepper
-from mlxgpt.training.team import Team
+from mlxgpt.training.samples import SampleWriter
+from mlxgpt.training.saving import Checkpointer
+from mlxgpt.training.scoring import Score, Scorer
+from mlxgpt.training.step import Stepper
 from mlxgpt.training.validation import Validator, sample_stride
-
-Reason = Literal["done", "target", "no_gain", "stopped"]
 
 _EVALUATIONS = 10
 _STEPS_BETWEEN_EVALUATIONS = (50, 2000)  # The least and the most, unless the user says.
@@ -30,18 +29,26 @@ _SECONDS_BETWEEN_SAVES = 600
 
 class Loop:
     def __init__(
-        self, job: Job, run: Run, plan: MemoryPlan, team: Team, control: Control, emit: Callback
+        self,
+        job: Job,
+        run: Run,
+        plan: MemoryPlan,
+        cluster: Cluster,
+        control: Control,
+        emit: Callback,
     ) -> None:
         self._job, self._settings, self._control, self._emit = job, job.settings, control, emit
-        self._stepper = Stepper(job.bundle.network, job.settings, plan, team, job.rate_scales)
-        self._keeper = Keeper(run, self._stepper, team, job.keeps_best)
-        self.position = at = self._keeper.restore()
-        self._sampler = Sampler(job, self._stepper, emit if team.leads else None)
+        self._stepper = Stepper(job.bundle.network, job.settings, plan, cluster, job.rate_scales)
+        state = self._stepper.state
+        self._checkpointer = Checkpointer(run, state, cluster, job.keeps_best)
+        self.position = at = self._checkpointer.restore()
+        self._samples = SampleWriter(job, state, emit if cluster.leads else None)
         if not at.validation_stride:
             held_out = sum(batch.tokens for batch in job.batches.validation())
             between = self._steps_per_evaluation() * math.prod(job.batches.largest_shape)
             at.validation_stride = sample_stride(held_out, between)
-        self._validator = Validator(self._stepper, job.batches, at.validation_stride)
+        scorer = Scorer(state, self._stepper.passes, cluster)
+        self._validator = Validator(scorer, job.batches, at.validation_stride)
         self._meter = Meter(at.tokens, at.seconds, self._fraction())
         self._next_save = at.seconds + _SECONDS_TO_FIRST_SAVE
 
@@ -61,7 +68,7 @@ class Loop:
             reason="stopped" if self._validator and loss is None else reason,
             tokens=self._meter.tokens,
             val_loss=loss,
-            best_step=self._keeper.best_step(at),
+            best_step=self._checkpointer.best_step(at),
             train_seconds=self._meter.seconds,
             peak_memory_bytes=mx.get_peak_memory(),
             device=machine.device_name(),
@@ -88,7 +95,7 @@ class Loop:
             wishes = self._wishes()  # A signal may have cut the evaluation short.
             self._save()
             if reason is None and not wishes.stop:
-                self._sampler.show_if_cheap(at.step)
+                self._samples.show_if_cheap(at.step)
         elif wishes.save or at.seconds >= self._next_save or (every and at.step % every == 0):
             self._save()
         if wishes.pause and reason is None:
@@ -142,11 +149,12 @@ class Loop:
     def _conclude(self) -> float | None:
         """Shows and scores the weights that the run will load."""
         at = self.position
-        weights = self._keeper.loaded_weights(at)
-        self._sampler.show(self._keeper.best_step(at) or at.step, weights)
+        weights = self._checkpointer.loaded_weights(at)
+        loaded_step = self._checkpointer.best_step(at)
+        self._samples.show(loaded_step or at.step, weights)
         if not self._validator:
             return None
-        known = at.best_score if self._keeper.best_step(at) == at.best_step else None
+        known = at.best_score if loaded_step == at.best_step else None
         score = Score(*known) if known else self._validator.sample(weights)
         return self._validator.whole_loss(score, weights, self._control.signalled)
 
@@ -154,7 +162,7 @@ class Loop:
         at = self.position
         self._settle()
         self._next_save = at.seconds + _SECONDS_BETWEEN_SAVES
-        if self._keeper.save(at.model_copy(update={"tokens": self._meter.tokens})):
+        if self._checkpointer.save(at.model_copy(update={"tokens": self._meter.tokens})):
             self._emit(events.Saved(at.step))
 
     def _settle(self) -> None:

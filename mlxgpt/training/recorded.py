@@ -11,16 +11,16 @@ from mlxgpt.data.discovery import as_paths
 from mlxgpt.data.examples import fingerprint
 from mlxgpt.errors import InputError
 from mlxgpt.files import as_path, atomic_path, write_json
-from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free
+from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free, run_name
 from mlxgpt.settings import RunSettings
 from mlxgpt.tokenizer import Tokenizer
-from mlxgpt.training.job import Settings
+from mlxgpt.training.job import Settings, completed
 from mlxgpt.validation import parse_stored
 
 
-def free_place(settings: RunSettings, name: str) -> Path:
+def free_place(settings: RunSettings, data: Sequence[Path]) -> Path:
     """Asked first, to refuse before long work, and again last: a default may be taken by then."""
-    out = as_path(settings.out, "out") if settings.out else default_run_path(name)
+    out = as_path(settings.out, "out") if settings.out else default_run_path(run_name(data))
     require_free(out)
     return out
 
@@ -50,6 +50,17 @@ def create_run(out: Path, record: RunRecord, tokenizer: Tokenizer) -> Run:
 
 def recorded_settings(run: Run, kind: type[Settings]) -> Settings:
     return parse_stored(kind, run.record.settings, run.record_path)
+
+
+def settings_to_resume(run: Run, kind: type[Settings]) -> Settings:
+    """A run records every choice that it made, so one that is now blank was edited out."""
+    settings = recorded_settings(run, kind)
+    loop_defaults = [name for name, value in completed(settings, 1) if value is not None]
+    budget = "minutes" if settings.minutes else "steps"
+    for name in ("batch_size", "validation_split", budget, *loop_defaults):
+        if getattr(settings, name) is None:
+            raise InputError(f"{run.record_path} is damaged: {name} is missing")
+    return settings
 
 
 def describe_data(paths: Sequence[Path], out: Path) -> dict[str, Any]:

@@ -8,16 +8,16 @@ from mlxgpt.model.trees import Tensors
 from mlxgpt.notices import notice
 from mlxgpt.runs.events import Sample
 from mlxgpt.training.job import Callback, Job
-from mlxgpt.training.step import Stepper
+from mlxgpt.training.state import TrainingState
 
 _MOST_SHARE_OF_TIME = 0.03
 
 
-class Sampler:
+class SampleWriter:
     """With no callback it does nothing."""
 
-    def __init__(self, job: Job, stepper: Stepper, emit: Callback | None) -> None:
-        self._job, self._stepper, self._emit = job, stepper, emit
+    def __init__(self, job: Job, state: TrainingState, emit: Callback | None) -> None:
+        self._job, self._state, self._emit = job, state, emit
         self._affordable_at = 0.0
 
     def show_if_cheap(self, step: int) -> None:
@@ -26,9 +26,9 @@ class Sampler:
 
     def show(self, step: int, weights: Tensors | None = None) -> None:
         job, start = self._job, time.monotonic()
-        if self._emit is None or not job.sample_tokens:
+        if self._emit is None:
             return
-        self._stepper.lend(weights)
+        self._state.lend(self._state.for_inference(weights))  # Until the next step.
         prompt = job.sample_prompt if job.settings.prompt is None else job.settings.prompt
         try:
             text = Model(job.bundle).generate(
@@ -38,5 +38,5 @@ class Sampler:
             notice(f"No samples are shown: {error}")
             self._emit = None
             return
-        self._emit(Sample(step, prompt, text))
+        self._emit(Sample(step, prompt, text, job.bundle.is_chat))
         self._affordable_at = start + (time.monotonic() - start) / _MOST_SHARE_OF_TIME

@@ -1,7 +1,5 @@
 """Moves a run's state to and from its checkpoints. Only the leader touches the disk."""
 
-from pydantic import ValidationError
-
 from mlxgpt.errors import InputError
 from mlxgpt.model.trees import Tensors
 from mlxgpt.notices import notice
@@ -12,22 +10,24 @@ from mlxgpt.store.checkpoints import (
     has_checkpoints,
     write_checkpoint,
 )
+from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.meter import diverged
 from mlxgpt.training.position import Position
-from mlxgpt.training.step import Stepper
-from mlxgpt.training.team import Team
+from mlxgpt.training.state import TrainingState
 
 
-class Keeper:
-    def __init__(self, run: Run, stepper: Stepper, team: Team, keeps_best: bool) -> None:
-        self._run, self._stepper, self._team, self._keeps_best = run, stepper, team, keeps_best
+class Checkpointer:
+    def __init__(self, run: Run, state: TrainingState, cluster: Cluster, keeps_best: bool) -> None:
+        self._run, self._state, self._cluster, self._keeps_best = run, state, cluster, keeps_best
         self._saved_step = 0
 
     def restore(self) -> Position:
         """From the latest whole checkpoint, or from the start if there is none."""
-        position = self._read() if self._team.leads and has_checkpoints(self._run) else Position()
-        self._stepper.follow_leader()
-        shared = self._team.bytes_from_leader(position.model_dump_json().encode())
+        position = (
+            self._read() if self._cluster.leads and has_checkpoints(self._run) else Position()
+        )
+        self._state.follow_leader(self._cluster)
+        shared = self._cluster.bytes_from_leader(position.model_dump_json().encode())
         position = Position.model_validate_json(shared)
         self._saved_step = position.step
         return position
@@ -36,11 +36,11 @@ class Keeper:
         """False if this step is on disk already."""
         if position.step == self._saved_step:
             return False
-        if not self._stepper.is_finite():
+        if not self._state.is_finite():
             raise diverged(position.step)
-        if self._team.leads:
-            tensors = self._stepper.model_weights(), self._stepper.resume_state()
-            best = self.best_step(position)
+        if self._cluster.leads:
+            tensors = self._state.model_weights(), self._state.resume_state()
+            best = position.best_step  # Kept even if the run loads its latest.
             write_checkpoint(self._run, position.step, best, position.model_dump(), *tensors)
         self._saved_step = position.step
         return True
@@ -53,11 +53,11 @@ class Keeper:
         """The best weights, or None if those are the present ones."""
         if self.best_step(position) in (None, position.step):
             return None
-        weights = self._stepper.model_weights()
-        if self._team.leads:
+        weights = self._state.model_weights()
+        if self._cluster.leads:
             weights = choose_checkpoint(self._run, "best").tensors()
         names = sorted(weights)
-        return dict(zip(names, self._team.from_leader([weights[n] for n in names]), strict=True))
+        return dict(zip(names, self._cluster.from_leader([weights[n] for n in names]), strict=True))
 
     def _read(self) -> Position:
         checkpoint = find_checkpoint(self._run, "latest", ("model", "state"))
@@ -66,10 +66,10 @@ class Keeper:
             return Position()
         try:
             position = Position.model_validate(checkpoint.progress)
-            self._stepper.restore(checkpoint.tensors("model"), checkpoint.tensors("state"))
-        except (KeyError, ValueError, ValidationError):
+            self._state.restore(checkpoint.tensors("model"), checkpoint.tensors("state"))
+        except (KeyError, ValueError):
             raise InputError(f"{checkpoint.path} does not fit the settings in run.json.") from None
-        best = self.best_step(position)
+        best = position.best_step
         if best not in (None, position.step) and not find_checkpoint(self._run, best):
             notice(f"The best checkpoint, of step {best}, is damaged or gone.")
             position.best_step = position.best_score = None  # A score without weights can't stand.

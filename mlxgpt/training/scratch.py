@@ -27,7 +27,7 @@ from mlxgpt.training.recorded import (
     describe_data,
     free_place,
     recorded_data,
-    recorded_settings,
+    settings_to_resume,
 )
 
 _CHARACTERS_PER_PIECE = 3.5
@@ -72,14 +72,13 @@ def plan_training(data: Paths = (), **options: Any) -> Estimate:
 
 
 def reopen(run: Run) -> Job:
-    settings, tokenizer = recorded_settings(run, TrainSettings), run_tokenizer(run)
+    settings, tokenizer = settings_to_resume(run, TrainSettings), run_tokenizer(run)
     text = _tokenize(*split_paths(recorded_data(run)), settings, tokenizer)
     return _job(settings, recorded_architecture(run), tokenizer, text)
 
 
 def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
-    name = given[0].resolve().stem if given else "demo"
-    free_place(settings, name)
+    free_place(settings, given)
     paths = given or [builtin_corpus()]
     settings, _ = _sized(given, settings)
     train_paths, held_out_paths = split_paths(paths)
@@ -91,7 +90,7 @@ def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
     architecture = recipe.architecture_of(settings, tokenizer.vocab_size)
     job = _job(settings, architecture, tokenizer, text)
     plan_memory(job.bundle.network, settings, job.batches.largest_shape)  # Refuses before writing.
-    out = free_place(settings, name)
+    out = free_place(settings, given)
     record = RunRecord(
         kind="train",
         settings=settings.model_dump(mode="json", exclude={"out"}),

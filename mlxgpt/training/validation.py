@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from mlxgpt.data.batch import Batches
 from mlxgpt.model.trees import Tensors
-from mlxgpt.training.step import Score, Stepper
+from mlxgpt.training.scoring import Score, Scorer
 
 _SAMPLE_SHARE = 0.15  # Of the tokens trained on between evaluations: about 5% of the time.
 _LEAST_SAMPLE_TOKENS = 8192
@@ -19,20 +19,20 @@ def sample_stride(held_out_tokens: int, tokens_between_evaluations: int) -> int:
 class Validator:
     """The sample is every `stride`-th batch, so that its scores compare across a run."""
 
-    def __init__(self, stepper: Stepper, batches: Batches, stride: int) -> None:
-        self._stepper, self._batches, self._stride = stepper, batches, stride
+    def __init__(self, scorer: Scorer, batches: Batches, stride: int) -> None:
+        self._scorer, self._batches, self._stride = scorer, batches, stride
         self._sample = [b for i, b in enumerate(batches.validation()) if i % stride == 0]
 
     def __bool__(self) -> bool:
         return any(batch.scored for batch in self._sample)
 
     def sample(self, weights: Tensors | None = None) -> Score:
-        return self._stepper.evaluate(self._sample, weights)
+        return self._scorer.evaluate(self._sample, weights)
 
     def whole_loss(
         self, sample: Score, weights: Tensors | None, gives_up: Callable[[], bool]
     ) -> float | None:
         """The mean loss on everything, given the same weights' score on the sample."""
         others = (b for i, b in enumerate(self._batches.validation()) if i % self._stride)
-        rest = self._stepper.evaluate(takewhile(lambda _: not gives_up(), others), weights)
+        rest = self._scorer.evaluate(takewhile(lambda _: not gives_up(), others), weights)
         return None if gives_up() else (sample.loss + rest.loss) / (sample.targets + rest.targets)

@@ -22,7 +22,7 @@ from mlxgpt.metal.launch import sources
 from mlxgpt.runs.folder import Run, RunRecord
 from mlxgpt.runs.status import delete_run
 from mlxgpt.store.open import open_model
-from mlxgpt.training.team import Team
+from mlxgpt.training.cluster import Cluster
 
 
 @pytest.mark.parametrize(("given", "wanted"), [(None, "1"), ("0", "0")])
@@ -90,7 +90,7 @@ def test_only_a_launched_process_looks_for_mpi(monkeypatch, launcher):
     monkeypatch.setattr(mx.distributed, "init", lambda backend: asked.append(backend) or alone)
     if launcher:
         monkeypatch.setenv(launcher, "0")
-    assert Team().size == 1 and asked == ["any" if launcher else "ring"]
+    assert Cluster().size == 1 and asked == ["any" if launcher else "ring"]
 
 
 def test_a_run_lives_and_dies_among_sidecars(workdir, monkeypatch):

@@ -233,3 +233,12 @@ def test_a_failed_start_leaves_an_empty_folder_usable(text_file, tmp_path, monke
 def test_an_argument_of_the_wrong_type_is_named(call, words, workdir):
     with pytest.raises(InputError, match=words):
         call()
+
+
+def test_a_setting_blanked_in_the_record_is_named(text_file, tmp_path):
+    run = Run(train_tiny(text_file, tmp_path / "run", steps=2).run)
+    settings = run.record.settings
+    for name in ("batch_size", "learning_rate", "optimizer", "validation_split", "steps"):
+        run.update_record(settings=settings | {name: None})
+        with pytest.raises(InputError, match=f"run.json is damaged: {name} is missing"):
+            mlxgpt.resume(run.path)

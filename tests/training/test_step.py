@@ -9,12 +9,12 @@ from mlxgpt.data.batch import UNSCORED, Batch
 from mlxgpt.data.windows import Windows
 from mlxgpt.settings import RunSettings, TrainSettings
 from mlxgpt.training import recipe, schedule
+from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.initial import new_network
 from mlxgpt.training.job import completed
 from mlxgpt.training.memory import plan_memory
 from mlxgpt.training.optimizer import Optimizer, orthogonalize
 from mlxgpt.training.step import Stepper
-from mlxgpt.training.team import Team
 from mlxgpt.training.weights import Stack
 
 
@@ -75,7 +75,7 @@ def test_the_mean_is_over_real_targets_however_the_step_is_split():
     results = []
     for accumulate in (1, 4):
         network, settings = tiny_setup(accumulate=accumulate, precision="float32")
-        stepper = Stepper(network, settings, plan_memory(network, settings, (4, 16)), Team())
+        stepper = Stepper(network, settings, plan_memory(network, settings, (4, 16)), Cluster())
         results.append([float(x) for x in stepper.advance(Batch(inputs, targets), 0, 0.01)])
     assert results[0][0] == pytest.approx(np.log(50), abs=1e-4)
     assert results[0] == pytest.approx(results[1], rel=2e-3)
@@ -115,7 +115,7 @@ def test_passes_on_metal_stay_short_for_the_watchdog(monkeypatch):
 def test_two_lanes_give_what_one_does(text_file, tmp_path, monkeypatch):
     options = {"steps": 5, "batch_size": 33, "dropout": 0, "precision": "float32"}
     two = train_tiny(text_file, tmp_path / "two", **options)
-    monkeypatch.setattr("mlxgpt.training.step.suits_lanes", lambda *_: False)
+    monkeypatch.setattr("mlxgpt.training.passes.suits_lanes", lambda *_: False)
     one = train_tiny(text_file, tmp_path / "one", **options)
     assert two.val_loss == pytest.approx(one.val_loss, abs=1e-3)
     assert_same_weights(one.run, two.run, tolerance=1e-3)

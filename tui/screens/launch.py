@@ -13,7 +13,7 @@ from textual.widgets import Button, Input, Select
 
 from mlxgpt.errors import InputError
 from mlxgpt.presets import PRESETS
-from mlxgpt.runs.folder import default_run_path, require_free
+from mlxgpt.runs.folder import default_run_path, require_free, run_name
 from mlxgpt.tui.background import Lane
 from mlxgpt.tui.dialogs.files import FilePicker
 from mlxgpt.tui.dialogs.models import DEFAULT_BASE, choose_model
@@ -137,8 +137,7 @@ class LaunchPage(Page):
         return None
 
     def _out(self, launch: Launch) -> Path:
-        name = launch.data[0].resolve().stem if launch.data else "demo"
-        return launch.settings.out or default_run_path(name)
+        return launch.settings.out or default_run_path(run_name(launch.data))
 
     @work(exclusive=True, group="plan")
     async def _plan(self, launch: Launch | None) -> None:

@@ -1,4 +1,4 @@
-"""The processes that train one run together. Started without `mlx.launch`, the team is one."""
+"""The processes that train one run together. Without `mlx.launch` there is just one."""
 
 import io
 import os
@@ -28,7 +28,7 @@ def _give_up() -> None:
     os._exit(1)
 
 
-class Team:
+class Cluster:
     def __init__(self) -> None:
         # Left to choose, MLX loads and starts any MPI that it finds, such as Anaconda's.
         launched = {"MLX_RANK", "OMPI_COMM_WORLD_SIZE"} & os.environ.keys()
