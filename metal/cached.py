@@ -73,9 +73,8 @@ class CachedAttention(Operation):
         fold = self._fold(queries)
         folded = q.reshape(batch, heads // fold, fold * queries, width)
         mask = mx.tile(self._seen(lengths, queries, keys.shape[2]), (1, 1, fold, 1))
-        if (
-            backend() == "cuda"
-        ):  # It would convert booleans only after repeating them for each head.
+        if backend() == "cuda":
+            # It would convert booleans only after repeating them for each head.
             mask = mx.where(mask, 0, mx.array(mx.finfo(q.dtype).min, q.dtype))
         elif batch > 1 and folded.shape[2] <= SHORT_QUERIES:
             # Metal would copy, in every layer, a mask that is broadcast over heads but not rows.

@@ -26,11 +26,11 @@ def rope(x: mx.array, rotation: Rotation, positions: Positions = 0) -> mx.array:
     fits = x.ndim == 4 and 0 < rotation.dims <= x.shape[3]
     require(fits, "rope", f"x (batch, heads, tokens, {rotation.dims} or more)", x=x)
     places = checked_places(positions, x.shape[0], x.shape[2])
-    return run(Rope(x.dtype, x.shape[3], rotation), x, places)[0]
+    return run(Rotate(x.dtype, x.shape[3], rotation), x, places)[0]
 
 
 @dataclass(frozen=True)
-class Rope(Operation):
+class Rotate(Operation):
     """Takes x and its `Places`."""
 
     width: int

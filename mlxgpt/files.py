@@ -20,7 +20,12 @@ def as_path(given: object, role: str) -> Path:
     """A caller's path. No shell has expanded a `~` in Python, a settings file or `--out=~/x`."""
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"{role} must be a path, not {type(given).__name__}")
-    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path's can raise)
+    return typed_path(given)
+
+
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` would raise on a `~name` that is no user's."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 @contextmanager

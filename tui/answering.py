@@ -12,7 +12,7 @@ from mlxgpt.tui.models import Models, OpenModel
 if TYPE_CHECKING:
     from mlxgpt.infer.model import Model
     from mlxgpt.infer.request import AdapterChoice
-    from mlxgpt.infer.results import Completion, Event
+    from mlxgpt.infer.results import Completion, RequestEvent
     from mlxgpt.infer.worker import Worker
 
 _FRAME_SECONDS = 0.05  # Tokens are drawn in batches, however fast they come.
@@ -26,7 +26,7 @@ class Answer:
     ) -> None:
         self.ids = list(ids)  # The prompt's, then the answer's so far.
         self.completion: Completion | None = None
-        self._events: deque[Event] = deque()
+        self._events: deque[RequestEvent] = deque()
         self.cancel = worker.submit(ids, self._events.append, adapter=adapter, **options).cancel
 
     def new_text(self) -> str:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError
+from mlxgpt.files import typed_path
 from mlxgpt.finetune_settings import FinetuneSettings
 from mlxgpt.settings import RunSettings, TrainSettings
-from mlxgpt.tui.paths import short, typed_path
+from mlxgpt.tui.paths import short
 
 if TYPE_CHECKING:
     from mlxgpt.data.summary import DataSummary

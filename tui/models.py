@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mlxgpt.files import typed_path
 from mlxgpt.runs.folder import Run, is_run
-from mlxgpt.tui.paths import typed_path
 
 if TYPE_CHECKING:
     from mlxgpt.infer.model import Model
@@ -86,7 +86,7 @@ def _state(choice: ModelChoice) -> tuple[str | int | None, list[Path]]:
     if run is None or choice.checkpoint is not None:
         return choice.checkpoint, []
     saves = sorted(run.checkpoint_dir.glob("[!.]*"))
-    return "latest" if run.is_active() else "best", saves
+    return "latest" if run.is_active() else None, saves
 
 
 def _open(choice: ModelChoice, checkpoint: str | int | None) -> OpenModel:

@@ -1,6 +1,5 @@
-"""Paths as people read and type them."""
+"""Paths as people read them."""
 
-import os
 from pathlib import Path
 
 
@@ -12,8 +11,3 @@ def short(path: Path) -> str:
     if path.is_relative_to(Path.home()):
         return str("~" / path.relative_to(Path.home()))
     return str(path)
-
-
-def typed_path(text: str) -> Path:
-    """`Path.expanduser` would raise on a half-typed `~nam`."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxgpt import machine
-from mlxgpt.architecture import Rope as RopeSettings
+from mlxgpt.architecture import Rope
 from mlxgpt.bench.harness import Measurement, alternate
 from mlxgpt.metal import Rotation, forward_only
 from mlxgpt.metal.cached import CachedAttention
@@ -17,7 +17,7 @@ from mlxgpt.metal.mask import Mask
 from mlxgpt.metal.norm import RmsNorm
 from mlxgpt.metal.operation import Arrays, Inputs, Operation
 from mlxgpt.metal.qkv import SplitQkv
-from mlxgpt.metal.rotate import Rope
+from mlxgpt.metal.rotate import Rotate
 from mlxgpt.metal.selfcheck import check, noise_like, results_and_gradients
 from mlxgpt.metal.softmax import MaskedSoftmax
 from mlxgpt.metal.squares import GlobalNorm
@@ -46,12 +46,12 @@ class Case:
 def cases(batch: int) -> list[Case]:
     """The shapes of the `small` preset, and for packed attention those of a 0.5B model."""
     dtype, width, head, length = mx.bfloat16, 384, 64, 256
-    rotation = Rotation(RopeSettings(dims=head).frequencies())
+    rotation = Rotation(Rope(dims=head).frequencies())
     threshold = threshold_of(0.2)
     per_token = [
         RmsNorm(dtype, width, 1e-6, dtype, adds=False),
         RmsNorm(dtype, width, 1e-6, dtype, adds=True),
-        Rope(dtype, head, rotation),
+        Rotate(dtype, head, rotation),
         SplitQkv(dtype, 6, 6, head, rotation, 1e-6, dtype),
         Gate(dtype, 1024, SILU),
     ]

@@ -129,10 +129,10 @@ def _print_token_counts(tally: "TokenTally", summary: "DataSummary") -> None:
     _print_row("Tokens", _describe(Lengths.of(tally.lengths or [0])))
     _print_row("Scored", f"{tally.scored:,}")
     if summary.conversations:
-        losses = tally.encoder.losses
-        _print_row("Cut", f"{len(losses.cut):,} at the limit of {tally.max_length:,} tokens")
-        _print_row("Left out", f"{len(losses.unusable):,} with no answer within the limit")
-        for sentence in losses.sentences(tally.max_length):
+        overlong = tally.encoder.overlong
+        _print_row("Cut", f"{len(overlong.cut):,} at the limit of {tally.max_length:,} tokens")
+        _print_row("Left out", f"{len(overlong.unusable):,} with no answer within the limit")
+        for sentence in overlong.sentences(tally.max_length):
             notice(sentence)
 
 

@@ -9,15 +9,9 @@ import numpy as np
 
 from mlxgpt.data import corpus_cache
 from mlxgpt.data.corpus_cache import Corpus, Description
-from mlxgpt.data.discovery import Paths
-from mlxgpt.data.examples import (
-    Conversation,
-    Example,
-    Text,
-    fingerprint,
-    read_examples,
-    reading_options,
-)
+from mlxgpt.data.discovery import Paths, fingerprint
+from mlxgpt.data.example import Conversation, Example, Text
+from mlxgpt.data.examples import read_examples, reading_options
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.piece_encoding import encode_pieces
 from mlxgpt.data_settings import DataSettings

@@ -78,8 +78,9 @@ def split_paths(paths: Paths) -> tuple[list[Path], list[Path]]:
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping)
-    return [as_path(path, "data") for path in (paths if is_many else [paths])]  # type: ignore[union-attr]
+    if isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping):
+        return [as_path(path, "data") for path in paths]
+    return [as_path(paths, "data")]
 
 
 def _splits_within(path: Path, omissions: Omissions) -> dict[Path, str | None]:

@@ -11,10 +11,8 @@ from mlxgpt.data.discovery import (
     Paths,
     as_paths,
     find_sources,
-    fingerprint,
-    split_paths,
 )
-from mlxgpt.data.example import Conversation, Example, Row, RowError, Text
+from mlxgpt.data.example import Example, Row, RowError, Text
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.pieces import PIECE_CHARACTERS, in_pieces
 from mlxgpt.data.readers.docx_text import read_docx_text
@@ -28,8 +26,6 @@ from mlxgpt.data.source import Source
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError
 from mlxgpt.notices import notice
-
-__all__ = ["Conversation", "Example", "Text", "fingerprint", "read_examples", "split_paths"]
 
 
 def read_examples(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlxgpt.data.discovery import Paths
-from mlxgpt.data.examples import Conversation, Example, read_examples
+from mlxgpt.data.example import Conversation, Example
+from mlxgpt.data.examples import read_examples
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.data_settings import DataSettings
 

@@ -17,7 +17,7 @@ Tokens = NDArray[np.int32]
 
 
 @dataclass
-class Losses:
+class Overlong:
     """Where the conversations that are longer than the limit came from."""
 
     cut: list[str] = field(default_factory=list)
@@ -40,7 +40,7 @@ class ExampleEncoder:
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self.losses = Losses()
+        self.overlong = Overlong()
 
     def encode(self, examples: Sequence[Example]) -> list[Encoded]:
         """A conversation is cut at the limit. A text is never cut: it is divided."""
@@ -75,10 +75,10 @@ class ExampleEncoder:
         tokens = np.array(ids[: self._max_length], np.int32)
         learned = np.flatnonzero(scored[1 : self._max_length])
         if not len(learned):
-            self.losses.unusable.append(example.source)
+            self.overlong.unusable.append(example.source)
             return None
         if any(scored[self._max_length :]):
-            self.losses.cut.append(example.source)
+            self.overlong.cut.append(example.source)
         targets = np.full(learned[-1] + 1, UNSCORED, np.int32)  # What follows teaches nothing.
         targets[learned] = tokens[learned + 1]
         return Encoded(tokens[: len(targets)], targets, example)

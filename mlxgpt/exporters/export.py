@@ -11,7 +11,7 @@ from mlxgpt import machine
 from mlxgpt.errors import InputError
 from mlxgpt.exporters.comparison import Comparison, compare, take_reading
 from mlxgpt.exporters.folder import write_for_mlx_lm, write_for_transformers
-from mlxgpt.files import atomic_path
+from mlxgpt.files import atomic_path, typed_path
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.lora import Adapters
 from mlxgpt.model.quantize import dequantize, quantize
@@ -83,7 +83,7 @@ def _destination(model: str, format: str, out: str | Path | None) -> Path:
     if out is None:
         name = Path(os.path.abspath(model)).name.removesuffix(".zip")  # noqa: PTH100 - keeps links.
         out = name + (".gguf" if format == "gguf" else f"-{format}{_SUFFIXES.get(format, '')}")
-    path = Path(os.path.abspath(os.path.expanduser(out)))  # noqa: PTH100, PTH111
+    path = Path(os.path.abspath(typed_path(out)))  # noqa: PTH100
     for other, suffix in _SUFFIXES.items():
         if path.suffix.lower() == suffix and format != other:
             raise InputError(f"--format {format} does not write a {suffix} file; {other} does.")

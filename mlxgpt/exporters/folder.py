@@ -22,7 +22,7 @@ from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.families import FAMILIES
 from mlxgpt.store.hf_config import ACTIVATIONS, Config
-from mlxgpt.store.hf_names import published_parts
+from mlxgpt.store.hf_names import mlx_lm_name, published_parts
 from mlxgpt.store.weight_files import INDEX, WHOLE, shard_names
 
 SHARD_BYTES = 4 * 10**9
@@ -57,16 +57,14 @@ def write_for_mlx_lm(bundle: Bundle, folder: Path, dtype: mx.Dtype | None) -> No
 def write_mlx_weights(
     network: GPT, source: Config, token_config: Config, folder: Path, dtype: mx.Dtype | None
 ) -> None:
-    def renamed(name: str) -> str:
-        """mlx-lm turns GPT-2's matrices as it reads them, unless they are under `model.`."""
-        return name.replace("transformer.", "model.", 1)
-
     architecture, config = publishable(network.architecture, source)
     parts = published_parts(architecture)
     config = _mlx_lm_config(architecture, config) | token_config
-    config |= _packing_config(network, lambda path: [renamed(part.name) for part in parts[path]])
+    config |= _packing_config(
+        network, lambda path: [mlx_lm_name(part.name) for part in parts[path]]
+    )
     tensors = {
-        f"{renamed(name)}.{kind}": values
+        f"{mlx_lm_name(name)}.{kind}": values
         for _, name, kind, values in _published(network, architecture)
     }
     _write_weights(folder, _cast(tensors, dtype), config, "mlx")
@@ -157,9 +155,7 @@ def _write_weights(folder: Path, tensors: Tensors, config: Config, file_format: 
     for name in shard_names(count) if count > 1 else [WHOLE]:
         shard = shards.pop(0)
         places |= dict.fromkeys(shard, name)
-        with (folder / name).open(
-            "wb"
-        ) as file:  # Python's file, so that a full disk is an OSError.
+        with (folder / name).open("wb") as file:  # So that a full disk is an OSError.
             mx.save_safetensors(file, shard, {"format": file_format})
     if count > 1:
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})

@@ -23,7 +23,7 @@ class _Step:
     details: list[mx.array]  # If asked for: their log-probabilities, the top ids, and theirs.
 
 
-class Batch:
+class RunningBatch:
     """While the host reads one step's tokens, the device already runs the next step.
 
     That stops only when the next step depends on the host: to change rows, or to check guesses.

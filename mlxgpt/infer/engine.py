@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from mlxgpt.errors import InputError, MlxgptError
-from mlxgpt.infer.batch import Batch
+from mlxgpt.infer.batch import RunningBatch
 from mlxgpt.infer.drafts import Drafter, DraftModel, PromptLookup
 from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import AdapterChoice, Generation, Request
@@ -36,7 +36,7 @@ class Engine:
         self._prefixes = Prefixes(spare // 8)
         self._waiting: deque[Generation] = deque()
         self._reading: Cache | None = None  # How far the first in line has got in its prompt.
-        self._batches: dict[Runner, Batch] = {}
+        self._batches: dict[Runner, RunningBatch] = {}
 
     @property
     def busy(self) -> bool:
@@ -132,7 +132,7 @@ class Engine:
         if runner in self._batches:
             self._batches[runner].join(generation, cache)
         else:
-            self._batches[runner] = Batch(generation, cache, self._prefixes)
+            self._batches[runner] = RunningBatch(generation, cache, self._prefixes)
         self._waiting.popleft()
         self._reading = None
 

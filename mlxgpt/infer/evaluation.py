@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxgpt.data.examples import Conversation, Example
+from mlxgpt.data.example import Conversation, Example
 from mlxgpt.data.piece_encoding import encode_pieces
 from mlxgpt.errors import InputError
 from mlxgpt.infer.padding import groups, padded

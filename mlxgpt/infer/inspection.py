@@ -56,7 +56,7 @@ class Inspector:
         """Each token's text. Bytes that are only part of a character read like `\\xf0`."""
         tokenizer = self.bundle.tokenizer
         ids = tokenizer.encode(text) if isinstance(text, str) else text
-        return [tokenizer.token_bytes(token).decode(errors="backslashreplace") for token in ids]
+        return [tokenizer.spelling(token) for token in ids]
 
     def logits(self, ids: Sequence[int]) -> mx.array:
         """(tokens, vocabulary), in float32."""

@@ -15,7 +15,7 @@ from mlxgpt.infer.engine import MOST_ROWS, Engine
 from mlxgpt.infer.inspection import Inspector
 from mlxgpt.infer.prompts import Prompt
 from mlxgpt.infer.request import AdapterChoice, Request
-from mlxgpt.infer.results import Beam, Completion, Evaluation, Event, Floats, Token
+from mlxgpt.infer.results import Beam, Completion, Evaluation, Floats, RequestEvent, Token
 from mlxgpt.machine import limit_memory
 from mlxgpt.model.lora import Adapters
 from mlxgpt.sampling import Sampling
@@ -152,7 +152,7 @@ class Model(Inspector):
     def request(
         self,
         prompt: Prompt,
-        on_event: Callable[[Event], None],
+        on_event: Callable[[RequestEvent], None],
         *,
         raw: bool = False,
         adapter: AdapterChoice = True,
@@ -175,9 +175,9 @@ class Model(Inspector):
     def _run(
         self, batch: Sequence[Prompt], options: dict[str, Any]
     ) -> Generator[tuple[int, Token | Completion]]:
-        inbox: deque[tuple[int, Event]] = deque()
+        inbox: deque[tuple[int, RequestEvent]] = deque()
 
-        def listener(index: int) -> Callable[[Event], None]:
+        def listener(index: int) -> Callable[[RequestEvent], None]:
             return lambda event: inbox.append((index, event))
 
         requests = [self.request(one, listener(at), **options) for at, one in enumerate(batch)]

@@ -10,7 +10,7 @@ from typing import Literal
 from mlxgpt.infer.drafts import Drafter
 from mlxgpt.infer.penalties import Penalties
 from mlxgpt.infer.prompts import latest
-from mlxgpt.infer.results import Completion, Event, FinishReason, Token
+from mlxgpt.infer.results import Completion, FinishReason, RequestEvent, Token
 from mlxgpt.infer.runner import Runner
 from mlxgpt.infer.stops import StopFilter
 from mlxgpt.sampling import Sampling
@@ -25,7 +25,7 @@ class Request:
 
     prompt: Sequence[int]
     sampling: Sampling
-    on_event: Callable[[Event], None]
+    on_event: Callable[[RequestEvent], None]
     continues: bool = False  # The text carries on from the prompt, and is not a chat answer.
     adapter: AdapterChoice = True
     top_logprobs: int | None = None  # From 0 up, each Token has its log-probability.

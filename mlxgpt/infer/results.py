@@ -37,7 +37,7 @@ class Completion:
 
 
 # A request reports any number of Tokens, then one Completion or one exception.
-Event = Token | Completion | Exception
+RequestEvent = Token | Completion | Exception
 
 
 @dataclass(frozen=True)

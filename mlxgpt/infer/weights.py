@@ -9,7 +9,9 @@ from mlx.utils import tree_unflatten
 
 from mlxgpt.infer.results import WeightStatistics
 from mlxgpt.model.loss import training_loss
+from mlxgpt.model.matrices import full_matrix
 from mlxgpt.model.network import Network
+from mlxgpt.model.quantize import PACKED
 from mlxgpt.model.trees import flattened
 
 _ENTRIES_AT_ONCE = 2**24
@@ -44,8 +46,8 @@ def gradient_statistics(network: Network, ids: mx.array) -> list[WeightStatistic
 def _own_weights(module: nn.Module) -> dict[str, mx.array]:
     weights = {name: value for name, value in module.items() if isinstance(value, mx.array)}
     if "scales" in weights:
-        packed = weights["weight"], weights.pop("scales"), weights.pop("biases", None)
-        weights["weight"] = mx.dequantize(*packed, module.group_size, module.bits, module.mode)
+        weights = {name: value for name, value in weights.items() if name not in PACKED}
+        return {"weight": full_matrix(module), **weights}
     return weights
 
 

@@ -3,7 +3,7 @@
 import atexit
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from mlxgpt.errors import MlxgptError
 from mlxgpt.futures import fulfil
-from mlxgpt.infer.results import Completion, Event, Token
+from mlxgpt.infer.results import RequestEvent, Token
 
 if TYPE_CHECKING:
     from mlxgpt.infer.engine import Engine
@@ -58,14 +58,14 @@ class Worker:
         return future
 
     def submit(
-        self, prompt: "Prompt", on_event: Callable[[Event], None], **options: Any
+        self, prompt: "Prompt", on_event: Callable[[RequestEvent], None], **options: Any
     ) -> "Request":
         """Start generating, with `Model.request`'s options, and return at once.
 
         `on_event` runs on the worker's thread, and must be quick.
         """
 
-        def report(event: Event) -> None:
+        def report(event: RequestEvent) -> None:
             if not isinstance(event, Token):
                 with self._lock:
                     self._requests.discard(request)
@@ -81,11 +81,6 @@ class Worker:
             self._put(partial(self._start, request))
             self._requests.add(request)
         return request
-
-    def events(self, prompt: "Prompt", **options: Any) -> "Events":
-        """`submit`, as a blocking iterator."""
-        inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        return Events(self.submit(prompt, inbox.put, **options), inbox)
 
     def close(self) -> None:
         """Cancel what is running, and wait for the thread to end."""
@@ -133,21 +128,3 @@ class Worker:
                     if job:
                         job()
             engine.step()
-
-
-class Events:
-    """Tokens, then one Completion. `cancel` may come from another thread."""
-
-    def __init__(self, request: "Request", inbox: "queue.SimpleQueue[Event]") -> None:
-        self.cancel = request.cancel
-        self._inbox = inbox
-
-    def __iter__(self) -> Iterator[Token | Completion]:
-        try:
-            while isinstance(event := self._inbox.get(), Token):
-                yield event
-        finally:
-            self.cancel()
-        if isinstance(event, Exception):
-            raise event
-        yield event

@@ -17,8 +17,10 @@ from mlx.utils import tree_unflatten
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.files import read_json
-from mlxgpt.model.lora_layers import EMBEDDING, matrix_shape, unadapted
-from mlxgpt.model.network import Network, Positions, Trace, recomputed
+from mlxgpt.metal import Positions
+from mlxgpt.model.lora_layers import unadapted
+from mlxgpt.model.matrices import EMBEDDING, matrix_shape
+from mlxgpt.model.network import Network, Trace, recomputed
 from mlxgpt.model.projections import matrix_layers
 from mlxgpt.model.trees import flattened
 

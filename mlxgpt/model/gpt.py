@@ -16,9 +16,10 @@ import mlx.nn as nn
 
 from mlxgpt import metal
 from mlxgpt.architecture import Architecture, Rope
+from mlxgpt.metal import Positions
 from mlxgpt.model.activations import activate
 from mlxgpt.model.linear import Embedding, Linear
-from mlxgpt.model.network import AttentionCache, Network, Positions, Trace, TrainingMode, recomputed
+from mlxgpt.model.network import AttentionCache, Network, Trace, TrainingMode, recomputed
 from mlxgpt.model.randomness import drop
 
 

@@ -9,7 +9,8 @@ import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
 from mlxgpt.errors import InputError
-from mlxgpt.model.lora_layers import EMBEDDING, LoRAEmbedding, LoRALinear, LowRank, matrix_shape
+from mlxgpt.model.lora_layers import LoRAEmbedding, LoRALinear, LowRank
+from mlxgpt.model.matrices import EMBEDDING, matrix_shape
 from mlxgpt.model.network import Network
 from mlxgpt.model.projections import Projection, matrix_layers, projections
 

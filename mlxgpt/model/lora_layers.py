@@ -5,24 +5,8 @@ from typing import cast
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlxgpt.model.matrices import full_matrix, plain_layer
 from mlxgpt.model.randomness import drop
-
-LINEAR = (nn.Linear, nn.QuantizedLinear)
-EMBEDDING = (nn.Embedding, nn.QuantizedEmbedding)
-
-
-def matrix_shape(layer: nn.Module) -> tuple[int, int]:
-    rows, columns = layer.weight.shape
-    return rows, columns * 32 // layer.bits if "scales" in layer else columns
-
-
-def full_matrix(layer: nn.Module) -> mx.array:
-    weight: mx.array = layer.weight
-    if "scales" not in layer:
-        return weight
-    return mx.dequantize(
-        weight, layer.scales, layer.get("biases"), layer.group_size, layer.bits, layer.mode
-    )
 
 
 class LowRank(nn.Module):
@@ -65,15 +49,8 @@ class LowRank(nn.Module):
         """A plain layer. Quantizing it again would round most of the update away."""
         weight = full_matrix(self.base)
         a, b = self.factors(mx.float32)
-        rows, columns = weight.shape
-        if isinstance(self.base, EMBEDDING):
-            layer: nn.Module = nn.Embedding(rows, columns)
-        else:
-            layer = nn.Linear(columns, rows, bias=False)
-        layer.weight = mx.addmm(weight.astype(mx.float32), b, a).astype(weight.dtype)
-        if "bias" in self.base:
-            layer.bias = self.base.bias
-        return layer
+        total = mx.addmm(weight.astype(mx.float32), b, a)
+        return plain_layer(self.base, total.astype(weight.dtype))
 
     def _add_update(self, y: mx.array, x: mx.array) -> mx.array:
         # In two dimensions each gradient is one product, not one per row of the batch and a sum.

@@ -9,9 +9,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxgpt.architecture import Architecture
+from mlxgpt.metal import Positions
 from mlxgpt.model.randomness import drawing_from, present_key
-
-Positions = int | mx.array
 
 
 class AttentionCache(Protocol):

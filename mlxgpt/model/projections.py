@@ -9,7 +9,8 @@ import mlx.nn as nn
 from mlxgpt.architecture import Architecture
 from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
-from mlxgpt.model.lora_layers import EMBEDDING, LINEAR, LowRank, matrix_shape, unadapted
+from mlxgpt.model.lora_layers import LowRank, unadapted
+from mlxgpt.model.matrices import EMBEDDING, LINEAR, matrix_shape
 from mlxgpt.model.network import Network
 
 # These publish q, k and v (and gate and up) as one matrix, so their adapters do too.

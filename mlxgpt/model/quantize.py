@@ -9,6 +9,7 @@ from mlx.utils import tree_map
 
 from mlxgpt import machine
 from mlxgpt.errors import InputError
+from mlxgpt.model.matrices import full_matrix, plain_layer
 
 PACKED = ("weight", "scales", "biases")
 _GROUP_SIZES = (64, 32, 128)  # In order of preference.
@@ -107,16 +108,7 @@ def dequantize(network: nn.Module) -> None:
     def expand(layer: nn.Module) -> nn.Module:
         if not isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
             return layer
-        if layer.mode != "affine":
-            return layer
-        tensors = unpack(layer, Packing(layer.group_size, layer.bits))
-        rows, columns = tensors["weight"].shape
-        plain: nn.Module = (
-            nn.Embedding(rows, columns)
-            if isinstance(layer, nn.QuantizedEmbedding)
-            else nn.Linear(columns, rows, bias="bias" in layer)
-        )
-        return plain.update(tensors)
+        return plain_layer(layer, full_matrix(layer)) if layer.mode == "affine" else layer
 
     _replace_layers(network, expand)
 

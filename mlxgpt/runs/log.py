@@ -36,14 +36,11 @@ class EventWriter:
 
 
 class EventReader:
-    """Reads only the bytes added since the last call."""
+    """Reads only the bytes added since it was last iterated."""
 
     def __init__(self, run: Run, offset: int = 0) -> None:
         self._path = run.events_path
         self.offset = offset
-
-    def read_new(self) -> list[Event]:
-        return list(self)
 
     def __iter__(self) -> Iterator[Event]:
         if not self._path.is_file():

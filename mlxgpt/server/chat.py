@@ -84,7 +84,11 @@ class ChatReply(Reply):
 
     def _entry(self, token_id: int, logprob: float | None) -> Json:
         content = list(self._tokenizer.token_bytes(token_id))
-        return {"token": self._spelling(token_id), "logprob": finite(logprob), "bytes": content}
+        return {
+            "token": self._tokenizer.spelling(token_id),
+            "logprob": finite(logprob),
+            "bytes": content,
+        }
 
 
 def _tool_calls(text: str) -> list[Json]:

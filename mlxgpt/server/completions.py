@@ -47,7 +47,7 @@ class TextReply(Reply):
         if not self._with_logprobs:
             return None
         return {
-            "tokens": [self._spelling(token.id) for token in tokens],
+            "tokens": [self._tokenizer.spelling(token.id) for token in tokens],
             "token_logprobs": [finite(token.logprob) for token in tokens],
             "top_logprobs": [self._likeliest(token) for token in tokens],
             "text_offset": [self._advance(index, token) for token in tokens],
@@ -56,7 +56,7 @@ class TextReply(Reply):
     def _likeliest(self, token: Token) -> dict[str, float]:
         """The chosen token is always among them."""
         listed = (*token.alternatives, (token.id, token.logprob))
-        return {self._spelling(token_id): finite(logprob) for token_id, logprob in listed}
+        return {self._tokenizer.spelling(token_id): finite(logprob) for token_id, logprob in listed}
 
     def _advance(self, index: int, token: Token) -> int:
         """Where the token starts. Each byte that is not a UTF-8 continuation begins a character."""

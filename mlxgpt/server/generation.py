@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from mlxgpt.infer.request import Request
-from mlxgpt.infer.results import Completion, Event, Token
+from mlxgpt.infer.results import Completion, RequestEvent, Token
 from mlxgpt.infer.worker import Worker
 from mlxgpt.server.errors import ApiError
 
@@ -31,7 +31,7 @@ class Generations:
         self._worker, self._streaming = worker, streaming
         self._loop = asyncio.get_running_loop()
         self._requests: list[Request] = []
-        self._events: deque[tuple[int, Event]] = deque()
+        self._events: deque[tuple[int, RequestEvent]] = deque()
         self._arrived = asyncio.Event()
         self._next_wake = 0.0
         self.completions: dict[int, Completion] = {}
@@ -69,7 +69,7 @@ class Generations:
             taken.append((index, event))
         return taken
 
-    def _deliver(self, index: int, event: Event) -> None:
+    def _deliver(self, index: int, event: RequestEvent) -> None:
         """On the model's thread, which loses time whenever it wakes the loop."""
         self._events.append((index, event))
         now = time.monotonic()

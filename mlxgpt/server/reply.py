@@ -93,9 +93,6 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def _spelling(self, token_id: int) -> str:
-        return self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
-
 
 def finite(logprob: float | None) -> float:
     """JSON has no infinity. OpenAI writes -9999 for a token that is out of the question."""

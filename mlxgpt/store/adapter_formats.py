@@ -9,15 +9,16 @@ import mlx.core as mx
 from mlxgpt.errors import InputError
 from mlxgpt.model.gpt import GPT
 from mlxgpt.model.lora import Adapter
-from mlxgpt.model.lora_layers import EMBEDDING, full_matrix, unadapted
+from mlxgpt.model.lora_layers import unadapted
+from mlxgpt.model.matrices import EMBEDDING, full_matrix
 from mlxgpt.model.network import Network
 from mlxgpt.model.projections import matrix_layers, projections
 from mlxgpt.model.trees import Tensors
 from mlxgpt.store.families import FAMILIES
-from mlxgpt.store.hf_names import published_names
+from mlxgpt.store.hf_config import Config
+from mlxgpt.store.hf_names import mlx_lm_name, published_names
 
 Style = Literal["mlx", "peft"]
-Config = dict[str, Any]
 
 WEIGHT_FILES: dict[Style, str] = {
     "mlx": "adapters.safetensors",
@@ -115,7 +116,7 @@ def _module_names(network: Network, style: Style) -> dict[str, str]:
     names = {name: published[name] for name in projections(network)}
     if style == "peft":
         return names | {"output": "lm_head"}
-    return {ours: theirs.replace("transformer.", "model.", 1) for ours, theirs in names.items()}
+    return {ours: mlx_lm_name(theirs) for ours, theirs in names.items()}
 
 
 def _tables(network: Network) -> set[str]:

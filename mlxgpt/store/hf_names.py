@@ -36,3 +36,8 @@ def published_parts(architecture: Architecture) -> dict[str, list[Part]]:
             halves = (names[f"{mlp}.gate"], names[f"{mlp}.up"])
             parts[f"{mlp}.up"] = [Part(half, architecture.mlp_width) for half in halves]
     return parts
+
+
+def mlx_lm_name(published: str) -> str:
+    """mlx-lm keeps GPT-2 under `model.`, and turns the matrices that it finds anywhere else."""
+    return published.replace("transformer.", "model.", 1)

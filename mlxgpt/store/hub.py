@@ -116,12 +116,8 @@ def _explain(error: Exception, source: str) -> MlxgptError:
     if isinstance(error, errors.RevisionNotFoundError):
         return InputError(f"{name} has no revision {revision or 'main'} on the Hugging Face hub.")
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
-    refused = isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (
-        401,
-        403,
-        404,
-    )
-    if refused or isinstance(error, errors.HFValidationError):
+    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return InputError(
             f"{neither} the Hugging Face hub offers no model of that name. Check the spelling; "
             "for a private model, run `hf auth login` or set HF_TOKEN."

@@ -16,7 +16,7 @@ from mlxgpt.model.projections import projections
 from mlxgpt.model.trees import Tensors
 from mlxgpt.notices import notice
 from mlxgpt.store.bundle import Bundle, Origin
-from mlxgpt.store.teachable_config import AdapterChoice, LoraConfig, TeachableConfig
+from mlxgpt.store.teachable_config import AdapterSettings, LoraConfig, TeachableConfig
 from mlxgpt.store.teachable_files import WEIGHTS, TeachableFiles, teachable_files
 from mlxgpt.teachable import EMBEDDING, FILE_VERSION, tensor_names
 from mlxgpt.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ def open_teachable(path: Path, delta: Path | None = None) -> Bundle:
             network = _build(architecture, config, tensors)
     if delta is not None:
         with _reading(delta) as files:
-            meta, choice = _meta(files), AdapterChoice.model_validate(files.config())
+            meta, choice = _meta(files), AdapterSettings.model_validate(files.config())
             choice.adapters = (config.adapters or {}) | (choice.adapters or {})
             choice.active = choice.active or config.active
             network = _build(architecture, choice, tensors | files.tensors())
@@ -77,7 +77,7 @@ def _tokenizer(files: TeachableFiles, config: TeachableConfig) -> Tokenizer:
     return tokenizer
 
 
-def _is_whole(architecture: Architecture, choice: AdapterChoice, tensors: Tensors) -> bool:
+def _is_whole(architecture: Architecture, choice: AdapterSettings, tensors: Tensors) -> bool:
     """After full training, a delta has replaced all of its base."""
     adapted = not choice.active or any(name.endswith(f"_{choice.active}_loraB") for name in tensors)
     return adapted and tensor_names(architecture).keys() <= tensors.keys()
@@ -89,7 +89,7 @@ def _deciding_files(path: Path) -> tuple[Path, ...]:
     return tuple(sorted([*path.glob("[!.]*.json"), *path.glob("[!.]*.bin"), *path.glob(WEIGHTS)]))
 
 
-def _build(architecture: Architecture, choice: AdapterChoice, tensors: Tensors) -> GPT:
+def _build(architecture: Architecture, choice: AdapterSettings, tensors: Tensors) -> GPT:
     if any(name in tensors for name in _EARLIEST_LAYERS):
         raise InputError(
             "it has the layers of the earliest releases, which the library has dropped"

@@ -23,14 +23,14 @@ class LoraConfig(BaseModel):
     alpha: float
 
 
-class AdapterChoice(BaseModel):
+class AdapterSettings(BaseModel):
     """All that a delta's config adds to its base's."""
 
     adapters: dict[str, LoraConfig] | None = _named("loraConfig", default=None)
     active: str | None = _named("loraName", default=None)
 
 
-class TeachableConfig(AdapterChoice):
+class TeachableConfig(AdapterSettings):
     kind: str = _named("model_type", "modelType", default=_FIRST_TYPE)
     vocab_size: int = _named("vocab_size", "vocabSize")
     context: int = _named("block_size", "blockSize")

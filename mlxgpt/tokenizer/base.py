@@ -77,6 +77,10 @@ class Tokenizer(ABC):
         text = b"".join([self.token_bytes(int(i)) for i in ids]).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_leading_space else text
 
+    def spelling(self, token_id: int) -> str:
+        """One token's text. Bytes that are only part of a character read like `\\xf0`."""
+        return self.token_bytes(token_id).decode(errors="backslashreplace")
+
     def stream_decoder(self, *, continues: bool = False) -> "StreamDecoder":
         """Its pieces join to `decode`. With `continues`, they are to follow earlier text."""
         return StreamDecoder(self, drop_space=self.adds_leading_space and not continues)

@@ -44,9 +44,8 @@ class Vocabulary(BaseModel):
     type: Literal["char", "bpe"] = "char"
     vocab: list[str]
     merges: list[tuple[str, str]] = []
-    chat_template: str | None = Field(
-        default=None, exclude=True
-    )  # Ours, for files with no role tokens.
+    # Ours, for files with no role tokens.
+    chat_template: str | None = Field(default=None, exclude=True)
 
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:

@@ -4,8 +4,9 @@ import gc
 from dataclasses import dataclass
 from itertools import islice
 
+from mlxgpt.data.discovery import split_paths
 from mlxgpt.data.example import Conversation
-from mlxgpt.data.examples import read_examples, split_paths
+from mlxgpt.data.examples import read_examples
 from mlxgpt.data.omissions import Omissions
 from mlxgpt.errors import InputError
 from mlxgpt.finetune_settings import FinetuneSettings

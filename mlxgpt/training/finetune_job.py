@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlxgpt import machine
-from mlxgpt.data.examples import Conversation, Example, read_examples, split_paths
+from mlxgpt.data.discovery import split_paths
+from mlxgpt.data.example import Conversation, Example
+from mlxgpt.data.examples import read_examples
 from mlxgpt.data.packing import Encoded, ExampleBatches
 from mlxgpt.data.tuning_data import ExampleEncoder
 from mlxgpt.errors import InputError
@@ -50,7 +52,7 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
     network, architecture = base.network, base.network.architecture
     if not isinstance(network, GPT) and (settings.dropout or settings.layer_drop):
         raise InputError(f"--dropout and --layer-drop do not work on {architecture.family} models.")
-    bundle, notes = _with_template(base, material)
+    asked, (bundle, notes) = settings, _with_template(base, material)
     if material.held_out and settings.validation_split:
         raise InputError("The data has its own validation file, so leave out --validation-split.")
     if material.held_out:
@@ -65,6 +67,9 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
     settings = defaults.for_schedule(
         settings, len(train), batches.steps_per_epoch, architecture, bool(held_out)
     )
+    repeats_chats = bool(train[0].conversation) and (settings.steps or 0) > batches.steps_per_epoch
+    loaded = defaults.default_checkpoint(asked, bool(material.held_out), repeats_chats)
+    settings = settings.with_defaults(default_checkpoint=loaded)
     prepare_tuning(network, settings)
 
     trial = _trial(bundle, (held_out or train)[0])
@@ -78,6 +83,7 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
         sample_tokens=SAMPLE_TOKENS,
         rate_scales=defaults.rate_scales(settings, architecture.width),
         measures_baseline=True,
+        keeps_best=settings.default_checkpoint == "best",
     )
     return Tuning(job, notes, trial | {"held_out": bool(held_out)})
 
@@ -112,11 +118,11 @@ def _encode(
     encoder = ExampleEncoder(bundle.tokenizer, settings.max_length)
     train, held_out = encoder.split(material.train, settings.validation_split or 0.0, settings.seed)
     held_out += encoder.encode(material.held_out)
-    losses = list(encoder.losses.sentences(settings.max_length))
-    notes += losses
+    overlong = list(encoder.overlong.sentences(settings.max_length))
+    notes += overlong
     if not train:
         raise InputError(
-            f"Nothing is left to train on. {' '.join(losses) or 'The text is too short.'}"
+            f"Nothing is left to train on. {' '.join(overlong) or 'The text is too short.'}"
         )
     if not held_out and (settings.target_loss or settings.patience):
         raise InputError("--target-loss and --patience need held-out data: add --validation-split.")

@@ -9,12 +9,13 @@ import mlx.core as mx
 import numpy as np
 
 from mlxgpt import machine, metal
+from mlxgpt.model.trees import Tensors
 from mlxgpt.settings import RunSettings
 from mlxgpt.training.schedule import averaging_share
 from mlxgpt.training.weights import Stack
 
 # For each stack: its "weight", "momentum", and where they apply "variance" and "average".
-State = list[dict[str, mx.array]]
+State = list[Tensors]
 
 Each = Callable[[Callable[..., Any], Sequence[Any]], Iterable[Any]]  # As `itertools.starmap`.
 
@@ -72,17 +73,19 @@ class Optimizer:
         if self.settings.clip_norm:
             scale = mx.minimum(self.settings.clip_norm / (norm + 1e-6), 1)
             gradients = [gradient * scale for gradient in gradients]
+
+        def update_stack(index: int, slots: Tensors, gradient: mx.array) -> Tensors:
+            return self._update_stack(self.stacks[index], slots, gradient, rates)
+
         calls = list(zip(range(len(state)), state, gradients, strict=True))
-        return list(
-            each(lambda i, *own: self._update_stack(self.stacks[i], own[0], own[1], rates), calls)
-        ), norm
+        return list(each(update_stack, calls)), norm
 
     def _uses_muon(self, stack: Stack) -> bool:
         return self.settings.optimizer == "muon" and stack.role == "matrix"
 
     def _update_stack(
-        self, stack: Stack, slots: dict[str, mx.array], gradient: mx.array, rates: Rates
-    ) -> dict[str, mx.array]:
+        self, stack: Stack, slots: Tensors, gradient: mx.array, rates: Rates
+    ) -> Tensors:
         if self._uses_muon(stack):
             new = {"momentum": MUON_MOMENTUM * slots["momentum"] + gradient}
             direction = orthogonalize(gradient + MUON_MOMENTUM * new["momentum"])

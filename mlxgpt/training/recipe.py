@@ -89,10 +89,8 @@ def _architecture(settings: TrainSettings, vocab_size: int) -> Architecture:
     assert family and width and heads and settings.layers and settings.context
     size = {"context": settings.context, "layers": settings.layers, "width": width, "heads": heads}
     if family in teachable.FAMILIES:
-        if settings.kv_heads not in (None, heads) or settings.head_dim not in (
-            None,
-            width // heads,
-        ):
+        shares_keys = settings.kv_heads not in (None, heads)
+        if shares_keys or settings.head_dim not in (None, width // heads):
             raise InputError(f"--kv-heads and --head-dim cannot be chosen in {family}")
         return teachable.teachable_architecture(
             family, vocab_size=vocab_size, mlp_width=settings.mlp_width, **size

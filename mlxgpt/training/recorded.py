@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxgpt.data.corpus import builtin_corpus
-from mlxgpt.data.discovery import as_paths
-from mlxgpt.data.examples import fingerprint
+from mlxgpt.data.discovery import as_paths, fingerprint
 from mlxgpt.errors import InputError
 from mlxgpt.files import as_path, atomic_path, write_json
 from mlxgpt.runs.folder import Run, RunRecord, default_run_path, require_free, run_name

@@ -39,7 +39,7 @@ def test_examples_past_the_limit_are_counted(tokenizer):
         chat("9" * 50, "no", source="b"),
     ]
     assert [len(example) <= 40 for example in encoder.encode(examples)] == [True, True]
-    assert (encoder.losses.cut, encoder.losses.unusable) == (["a"], ["b"])
+    assert (encoder.overlong.cut, encoder.overlong.unusable) == (["a"], ["b"])
 
 
 @pytest.mark.parametrize("start_ids", [[], [1]])

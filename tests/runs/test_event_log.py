@@ -41,8 +41,8 @@ def replayed(events):
 
 def test_every_kind_of_event_comes_back_once(tmp_path):
     reader = EventReader(run_with(tmp_path, *EVERY_KIND))
-    assert reader.read_new() == EVERY_KIND
-    assert reader.read_new() == []
+    assert list(reader) == EVERY_KIND
+    assert list(reader) == []
 
 
 def test_a_loss_that_is_not_finite_is_strict_json_and_is_not_plotted(tmp_path):
@@ -56,9 +56,9 @@ def test_a_line_still_being_written_waits(tmp_path):
     run, line = run_with(tmp_path), encode_line(progress(1))
     reader = EventReader(run)
     append(run, line[:30])
-    assert reader.read_new() == []
+    assert list(reader) == []
     append(run, line[30:])
-    assert reader.read_new() == [progress(1)]
+    assert list(reader) == [progress(1)]
 
 
 def test_a_line_torn_at_any_byte_loses_only_itself(tmp_path):
@@ -66,7 +66,7 @@ def test_a_line_torn_at_any_byte_loses_only_itself(tmp_path):
     for cut in range(1, len(line) - 1):
         run.events_path.write_bytes(encode_line(progress(1)) + line[:cut])
         EventWriter(run)(progress(3))
-        assert EventReader(run).read_new() == [progress(1), progress(3)]
+        assert list(EventReader(run)) == [progress(1), progress(3)]
 
 
 @given(st.sampled_from(EVERY_KIND), st.data())

@@ -6,7 +6,8 @@ import json
 import zipfile
 from pathlib import Path
 
-from mlxgpt.data.examples import Text, read_examples
+from mlxgpt.data.example import Text
+from mlxgpt.data.examples import read_examples
 from mlxgpt.data_settings import DataSettings
 
 SAMPLES = Path(__file__).parent.parent / "data" / "samples"

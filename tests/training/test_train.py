@@ -48,7 +48,7 @@ def test_the_callback_and_the_file_get_the_same_events(text_file, tmp_path):
     train_tiny(
         text_file, tmp_path / "run", steps=6, eval_every=3, prompt="the", on_event=seen.append
     )
-    assert seen == EventReader(Run(tmp_path / "run")).read_new()
+    assert seen == list(EventReader(Run(tmp_path / "run")))
     assert isinstance(seen[0], events.Started) and isinstance(seen[-1], events.Finished)
     assert [e.step for e in seen if isinstance(e, events.Validation)] == [3, 6]
     assert [e.prompt for e in seen if isinstance(e, events.Sample)] == ["the", "the"]
@@ -152,7 +152,7 @@ def test_divergence_fails_and_leaves_the_last_good_checkpoint(text_file, tmp_pat
     run = Run(tmp_path / "run")
     assert failure.value.exit_status == 1 and list_checkpoints(run)[-1].step == 5
     assert all(mx.isfinite(x).all() for x in latest_tensors(run.path).values())
-    assert isinstance(EventReader(run).read_new()[-1], events.Failed)
+    assert isinstance(list(EventReader(run))[-1], events.Failed)
 
 
 def test_the_same_folder_twice_is_refused(cli, text_file, tmp_path):

@@ -8,8 +8,8 @@ from textual.app import ComposeResult
 from textual.containers import HorizontalGroup
 from textual.widgets import Button, Input, Select
 
+from mlxgpt.files import typed_path
 from mlxgpt.tui.dialogs.dialog import Dialog
-from mlxgpt.tui.paths import typed_path
 from mlxgpt.tui.widgets.field import choice_field, text_field
 from mlxgpt.tui.widgets.text import Text
 

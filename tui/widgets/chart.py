@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 
 from textual import events
@@ -30,11 +30,8 @@ class Chart(Painted, can_focus=True):
         Binding("o", "next_smoothing", "Smoothing: light, strong, off", show=False),
     ]
 
-    @dataclass
     class Zoomed(Message):
-        """The steps on show have changed; None is all of them."""
-
-        steps: Scale | None
+        """The steps on show, `window`, have changed."""
 
     def __init__(
         self,
@@ -64,11 +61,8 @@ class Chart(Painted, can_focus=True):
         self.repaint()
 
     def paint(self, width: int, height: int) -> Iterable[Line]:
-        canvas = self._canvas
-        if canvas is None or (canvas.width + self._gutter + 1, canvas.height + 3) != (
-            width,
-            height,
-        ):
+        canvas, size = self._canvas, (width - self._gutter - 1, height - 3)
+        if canvas is None or (canvas.width, canvas.height) != size:
             canvas = self._canvas = self._draw(width, height - 3)
         if canvas is None:
             return [*[()] * (height // 2), [(self.placeholder.center(width), _MUTED)]]
@@ -155,7 +149,7 @@ class Chart(Painted, can_focus=True):
         whole = self._whole()
         low = min(max(centre - share * span, 0), whole.high - span)
         self.window = Scale(low, low + span) if span < whole.high else None
-        self.post_message(self.Zoomed(self.window))
+        self.post_message(self.Zoomed())
         self._describe()
 
     def _describe(self) -> None:

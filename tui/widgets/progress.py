@@ -21,7 +21,9 @@ def bar(fraction: float, width: int, colour: str) -> Line:
     return [("━" * full, colour), ("─" * (width - full), "border-blurred")]
 
 
-class RunProgress(Painted):
+class RunPanel(Painted):
+    """Draws one run."""
+
     def __init__(self) -> None:
         super().__init__()
         self._view: RunView | None = None
@@ -30,6 +32,8 @@ class RunProgress(Painted):
         self._view = view
         self.repaint()
 
+
+class RunProgress(RunPanel):
     def paint(self, width: int, height: int) -> Iterable[Line]:
         if not (view := self._view):
             return

@@ -5,21 +5,13 @@ from collections.abc import Iterable
 from mlxgpt.runs.history import History
 from mlxgpt.terminal import format_bytes, format_count, format_duration, one_line
 from mlxgpt.tui.following import RunView
-from mlxgpt.tui.widgets.painted import Line, Painted
-from mlxgpt.tui.widgets.progress import bar
+from mlxgpt.tui.widgets.painted import Line
+from mlxgpt.tui.widgets.progress import RunPanel, bar
 
 _MUTED = "foreground-muted"
 
 
-class Readings(Painted):
-    def __init__(self) -> None:
-        super().__init__()
-        self._view: RunView | None = None
-
-    def show(self, view: RunView) -> None:
-        self._view = view
-        self.repaint()
-
+class Readings(RunPanel):
     def paint(self, width: int, height: int) -> Iterable[Line]:
         if not self._view:
             return

@@ -35,10 +35,9 @@ class TokenView(Painted, can_focus=True):
     class Moved(Message):
         """The cursor is on another token."""
 
-    def __init__(self, *, id: str | None = None, classes: str | None = None) -> None:
-        super().__init__(id=id, classes=classes)
+    def __init__(self) -> None:
+        super().__init__()
         self.cursor = 0
-        self.placeholder = ""
         self._spans: Sequence[Span] = ()
         self._places: list[_Place] = []
         self._top = 0
@@ -51,7 +50,7 @@ class TokenView(Painted, can_focus=True):
 
     def paint(self, width: int, height: int) -> Iterable[Line]:
         if not self._spans:
-            return [[(self.placeholder, "foreground-muted")]]
+            return []
         self._places = _lay_out(self._spans, width)
         row = self._places[self.cursor].row
         self._top = min(max(self._top, row - height + 1), row)
