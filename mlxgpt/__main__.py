@@ -1,3 +1,16 @@
-from mlxgpt.cli.main import main
+"""The process's entry point."""
 
-main()
+import sys
+
+
+def start() -> None:
+    try:  # Around the imports too, which take long enough to be interrupted.
+        from mlxgpt.cli.main import main
+
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    start()

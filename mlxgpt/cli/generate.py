@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
@@ -59,7 +59,10 @@ def generate(
     opened = (opening or ModelOptions()).load(model, draft)
     raw = raw or not (system or opened.is_chat)
     if beams is not None:
-        turns = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        turns: list[dict[str, Any]] = [
+            {"role": "system", "content": system},
+            {"role": "user", "content": text},
+        ]
         asked = turns if system else text
         _show_beams(opened.beam_search(asked, beams=beams, raw=raw, **given), json)
         return

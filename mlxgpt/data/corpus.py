@@ -13,7 +13,7 @@ from mlxgpt.data.discovery import Paths, fingerprint
 from mlxgpt.data.example import Conversation, Example, Text
 from mlxgpt.data.examples import read_examples, reading_options
 from mlxgpt.data.omissions import Omissions
-from mlxgpt.data.piece_encoding import encode_pieces
+from mlxgpt.data.tokenizing import encode_conversation, encode_pieces
 from mlxgpt.data_settings import DataSettings
 from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.files import atomic_path, cache_dir
@@ -140,12 +140,7 @@ class _Writer:
         self._end_document()
         if self._chat_tokenizer is None:
             self._chat_tokenizer = self._tokenizer.with_chat_template()
-        try:
-            ids, _ = self._chat_tokenizer.encode_example(
-                conversation.messages, tools=conversation.tools
-            )
-        except InputError as error:
-            raise InputError(f"{conversation.source}: {error}") from None
+        ids, _ = encode_conversation(self._chat_tokenizer, conversation)
         self._file.write(np.array(ids, self._dtype).tobytes())
         self._conversations += 1
 

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from mlxgpt.data.batch import UNSCORED
 from mlxgpt.data.example import Conversation, Example
-from mlxgpt.data.piece_encoding import encode_pieces
+from mlxgpt.data.tokenizing import encode_pieces
 from mlxgpt.data.tuning_data import ExampleEncoder
 from mlxgpt.tokenizer.base import Tokenizer
 

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from mlxgpt.data.batch import UNSCORED
 from mlxgpt.data.example import Conversation, Example, Text
 from mlxgpt.data.packing import Encoded
-from mlxgpt.data.piece_encoding import encode_pieces
-from mlxgpt.errors import InputError
+from mlxgpt.data.tokenizing import encode_conversation, encode_pieces
 from mlxgpt.tokenizer.base import Tokenizer
 
 Tokens = NDArray[np.int32]
@@ -68,10 +67,7 @@ class ExampleEncoder:
         )
 
     def _conversation(self, example: Conversation) -> Encoded | None:
-        try:
-            ids, scored = self._tokenizer.encode_example(example.messages, tools=example.tools)
-        except InputError as error:
-            raise InputError(f"{example.source}: {error}") from None
+        ids, scored = encode_conversation(self._tokenizer, example)
         tokens = np.array(ids[: self._max_length], np.int32)
         learned = np.flatnonzero(scored[1 : self._max_length])
         if not len(learned):

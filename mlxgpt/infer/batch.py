@@ -5,12 +5,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxgpt.errors import MlxgptError
 from mlxgpt.infer.drafts import STEP_WIDTHS
 from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import Generation
 from mlxgpt.infer.runner import Cache
-from mlxgpt.infer.sampler import choose, log_probabilities, top_tokens
+from mlxgpt.infer.sampler import choose, log_probabilities, not_finite, top_tokens
 from mlxgpt.integers import power_of_two
 
 
@@ -158,7 +157,7 @@ def _deliver_row(
     for place, token in enumerate(tokens):
         row.drafted_tokens += place > 0
         if token < 0:
-            row.end(MlxgptError(_NOT_FINITE))
+            row.end(not_finite())
         elif count is None:
             row.accept(token, None, ())
         else:
@@ -168,9 +167,3 @@ def _deliver_row(
             break
     if guesses and row.drafter:
         row.drafter.learn(len(guesses), place)
-
-
-_NOT_FINITE = (
-    "The model's output holds NaN or infinity, so its weights are damaged or overflow this "
-    "precision. `mlxgpt inspect MODEL --weights` shows which."
-)

@@ -1,4 +1,8 @@
-"""Beam search: the likeliest continuations as wholes, not token by token."""
+"""Beam search: the likeliest continuations as wholes, not token by token.
+
+It shares the engine's runners and remembered prompts, but steps by itself: its rows compete, so
+each step must be ranked and regrouped on the host before the next can start.
+"""
 
 from collections.abc import Callable, Sequence
 from math import inf
@@ -7,9 +11,10 @@ from typing import Any
 import mlx.core as mx
 
 from mlxgpt.errors import InputError
+from mlxgpt.infer.engine import Engine
 from mlxgpt.infer.results import Beam, FinishReason
-from mlxgpt.infer.runner import Runner, read_all
-from mlxgpt.infer.sampler import allowed_tokens, log_probabilities, top_tokens
+from mlxgpt.infer.runner import Cache, Runner
+from mlxgpt.infer.sampler import allowed_tokens, log_probabilities, not_finite, top_tokens
 from mlxgpt.sampling import Sampling
 from mlxgpt.tokenizer.base import Tokenizer
 
@@ -31,14 +36,18 @@ class BeamSearch:
         self._ended: dict[tuple[int, ...], Beam] = {}
 
     def run(
-        self, runner: Runner, prompt: Sequence[int], steps: int, on_step: OnStep | None = None
+        self, engine: Engine, prompt: Sequence[int], steps: int, on_step: OnStep | None = None
     ) -> list[Beam]:
         """The best first. The prompt and the steps must fit the context."""
-        cache = runner.new_cache()
-        read_all(runner, cache, prompt[:-1])
+        with engine.after_reading(prompt) as (runner, cache):
+            return self._search(runner, cache, prompt[-1], steps, on_step)
+
+    def _search(
+        self, runner: Runner, cache: Cache, first: int, steps: int, on_step: OnStep | None
+    ) -> list[Beam]:
         paths: list[Path] = [([], 0.0)]
         for _ in range(steps):
-            newest = mx.array([ids[-1:] or list(prompt[-1:]) for ids, _ in paths])
+            newest = mx.array([ids[-1:] or [first] for ids, _ in paths])
             parents, paths = self._branch(paths, runner.logits(cache, newest)[:, 0])
             if not paths or self._settled(paths):
                 break
@@ -55,6 +64,8 @@ class BeamSearch:
         return self._ranked()
 
     def _branch(self, paths: list[Path], logits: mx.array) -> tuple[list[int], list[Path]]:
+        if not mx.isfinite(logits.max(axis=-1)).all():
+            raise not_finite()
         totals = log_probabilities(logits) + mx.array([[logprob] for _, logprob in paths])
         totals = mx.where(allowed_tokens(logits, self._cuts), totals, -inf)
         # Enough candidates to go on with even if every path is likeliest to end here.

@@ -12,7 +12,7 @@ from mlxgpt.infer.batch import RunningBatch
 from mlxgpt.infer.drafts import Drafter, DraftModel, PromptLookup
 from mlxgpt.infer.prefixes import Prefixes
 from mlxgpt.infer.request import AdapterChoice, Generation, Request
-from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner
+from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner, read_all
 from mlxgpt.infer.variants import Variants
 from mlxgpt.integers import power_of_two
 from mlxgpt.machine import compute_dtype, explain_device_error, memory_limit
@@ -66,6 +66,19 @@ class Engine:
                 if batch.members:
                     self._batches[batch.runner] = batch
         self._admit()
+
+    @contextmanager
+    def after_reading(self, prompt: Sequence[int]) -> Iterator[tuple[Runner, Cache]]:
+        """For a search that steps by itself. The prompt's last token is left for its first step."""
+        runner, known = self.runner(), prompt[:-1]
+        try:
+            cache = self._prefixes.resume(runner, known)
+            read_all(runner, cache, known[cache.lengths[0] :])
+            self._prefixes.share(runner, known, cache)
+            yield runner, cache
+        except BaseException:
+            self._prefixes.clear()  # They may hold NaNs, or arrays that were never computed.
+            raise
 
     def _check(self, request: Request) -> None:
         vocabulary = self._bundle.network.architecture.vocab_size

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxgpt.data.example import Conversation, Example
-from mlxgpt.data.piece_encoding import encode_pieces
+from mlxgpt.data.tokenizing import encode_conversation, encode_pieces
 from mlxgpt.errors import InputError
 from mlxgpt.infer.padding import groups, padded
 from mlxgpt.infer.prompts import require_chat_template, require_known
@@ -81,7 +81,7 @@ def _windows(
             rest = np.array(tokenizer.start_ids, np.int32)
         if isinstance(example, Conversation):
             require_chat_template(bundle)
-            ids, scored = tokenizer.encode_example(example.messages, tools=example.tools)
+            ids, scored = encode_conversation(tokenizer, example)
             yield from _cut(bundle, np.array(ids), np.where(scored, ids, -1), longest)
             rest = rest[:0]
         else:

@@ -119,7 +119,7 @@ class Model(Inspector):
         continues = prompts.continues(self.bundle, prompt, raw)
         cuts = Sampling.of(temperature=1, top_k=top_k, top_p=top_p)
         search = BeamSearch(self.tokenizer, beams, cuts, continues, one_word)
-        return search.run(self.engine.runner(), ids, max_tokens, on_step)
+        return search.run(self.engine, ids, max_tokens, on_step)
 
     def embed(
         self, texts: Sequence[str | Sequence[int]], *, adapter: AdapterChoice = True

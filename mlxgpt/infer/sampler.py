@@ -6,6 +6,7 @@ from functools import cache, partial
 
 import mlx.core as mx
 
+from mlxgpt.errors import MlxgptError
 from mlxgpt.integers import power_of_two
 from mlxgpt.machine import Backend, backend, compiled
 from mlxgpt.sampling import Sampling
@@ -138,3 +139,10 @@ def top_tokens(scores: mx.array, count: int) -> mx.array:
 def log_probabilities(logits: mx.array) -> mx.array:
     logits = logits.astype(mx.float32)
     return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+
+
+def not_finite() -> MlxgptError:
+    return MlxgptError(
+        "The model's output holds NaN or infinity, so its weights are damaged or overflow this "
+        "precision. `mlxgpt inspect MODEL --weights` shows which."
+    )

@@ -124,6 +124,12 @@ def test_a_closed_pipe_is_silent(workdir, flags):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+def test_ctrl_c_during_the_first_imports_is_silent(tmp_path):
+    (tmp_path / "cyclopts.py").write_text("raise KeyboardInterrupt")
+    result = run_mlxgpt("runs", env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert (result.status, result.stdout, result.stderr) == (130, "", "")
+
+
 def test_closed_streams_are_no_error(workdir):
     assert subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *MLXGPT, "runs"]).returncode == 0
 

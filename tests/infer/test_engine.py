@@ -262,3 +262,15 @@ def test_a_cache_too_large_to_keep_twice_is_still_reused(monkeypatch):
         done = model.complete(prompt, temperature=0, max_tokens=3)
         assert done.cached_tokens == cached
         assert_greedy(model.bundle.network, prompt, done.token_ids)
+
+
+def test_beam_search_shares_remembered_prompts_and_refuses_nans(any_backend):
+    model, prompt = tiny_model(), random_ids(20)
+    model.bundle.network.embedding.weight[210] = mx.nan
+    first, again = (model.beam_search(prompt, beams=1, max_tokens=2)[0] for _ in range(2))
+    done = model.complete(prompt, temperature=0, max_tokens=2)
+    assert done.cached_tokens == 19 and first.token_ids == again.token_ids == done.token_ids
+    with pytest.raises(MlxgptError, match="NaN"):
+        model.beam_search([*prompt, 30, 31, 32, 33, 210, 30], max_tokens=2)
+    answer = model.complete([*prompt, 40], temperature=0, max_tokens=2).token_ids
+    assert_greedy(model.bundle.network, [*prompt, 40], answer)
