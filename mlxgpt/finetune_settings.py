@@ -25,6 +25,9 @@ class FinetuneSettings(RunSettings):
     batch_size: int | None = option(
         None, "Examples in a step, on average, over all machines.", ge=1, le=2**20
     )
+    default_checkpoint: Literal["best", "latest"] | None = option(
+        None, "Whether the run loads the weights with the lowest held-out loss, or its last ones."
+    )
     prompt: str | None = option(None, "Question or text for the samples. One of yours by default.")
 
     @field_validator("targets", mode="before")

@@ -40,7 +40,7 @@ def export(
     dtype
         The precision of hf or mlx weights. By default the smallest that loses nothing.
     checkpoint
-        For a run: best (the default), latest, or a step.
+        For a run: best, latest, or a step. By default the one whose loss it reported.
     adapter
         An mlx-lm or PEFT adapter to merge in.
     json

@@ -64,17 +64,16 @@ def show_change(result: "Result") -> None:
         table.add_column(heading, ratio=1, overflow="fold")
     if result.val_loss_before is not None and result.val_loss is not None:
         table.add_row("Held-out loss", f"{result.val_loss_before:.3f}", f"{result.val_loss:.3f}")
+    if answers.own_losses:
+        table.add_row("Loss on your data", *(f"{loss:.3f}" for loss in answers.own_losses))
     table.add_row("Answer", printable(answers.before), printable(answers.after))
     label = "Held-out prompt" if answers.held_out else "Prompt"
     stdout.print(f"\n{label}: {_brief(answers.prompt)}")
     if answers.expected is not None:
         stdout.print(f"In your data: {_brief(answers.expected)}")
     stdout.print(table)
-    if result.best_step and result.best_step < 0.6 * result.steps:
-        stdout.print(
-            f"Held-out loss was lowest at step {result.best_step:,}, and the run loads that. "
-            "`--checkpoint latest` recalls your own examples better."
-        )
+    if answers.own_losses:
+        stdout.print("Every example was trained on, so there is no held-out loss.")
 
 
 def _brief(text: str) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ModelOptions:
     checkpoint: str | None = None
-    """For a run: best (the default), latest, or a step."""
+    """For a run: best, latest, or a step. By default the one whose loss it reported."""
     adapter: str | None = None
     """An mlx-lm or PEFT adapter to attach."""
     bits: Literal[4, 8] | None = None

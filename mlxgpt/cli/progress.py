@@ -109,7 +109,8 @@ def _describe(event: Event) -> Text | None:
             return Text(f"step {event.step:,}  {figures}{'  (best)' if event.best else ''}")
         case Sample():
             heading = (f"Sample at step {event.step:,}\n", "dim")
-            return Text.assemble(heading, (printable(event.prompt), "bold"), printable(event.text))
+            prompt = printable(event.prompt) + "\n" * event.is_answer
+            return Text.assemble(heading, (prompt, "bold"), printable(event.text))
         case Notice():
             return Text(f"note: {printable(event.text)}")
         case Paused():

@@ -61,7 +61,9 @@ def list_checkpoints(run: Run) -> list[Checkpoint]:
 
 
 def choose_checkpoint(run: Run, choice: Choice = None) -> Checkpoint:
-    """`choice` is "best" (the default), "latest" or a step."""
+    """`choice` is "best", "latest" or a step. A run has its own default, usually "best"."""
+    if choice is None:
+        choice = run.record.settings.get("default_checkpoint")
     if found := find_checkpoint(run, choice):
         return found
     steps = [str(step) for step, _ in _files(run)]

@@ -43,6 +43,16 @@ def for_data(
     )
 
 
+def default_checkpoint(
+    asked: FinetuneSettings, material_is_split: bool, repeats_chats: bool
+) -> str:
+    """Held-out loss is lowest before a small set's own examples are learned, so it picks the
+    weights only where the user set the split, a way to stop, or a length that may be too long.
+    """
+    guards = asked.validation_split, asked.patience, asked.target_loss, asked.steps, asked.minutes
+    return "latest" if repeats_chats and not (material_is_split or any(guards)) else "best"
+
+
 def for_method(
     settings: FinetuneSettings, architecture: Architecture, tokenizer: Tokenizer
 ) -> FinetuneSettings:

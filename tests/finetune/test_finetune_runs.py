@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 
 import mlx.core as mx
 import numpy as np
@@ -78,6 +79,26 @@ def test_a_foreign_model_is_tuned_and_reopened(base, workdir, kind):
     data = "facts.csv"
     result = mlxgpt.finetune(kind, data, steps=4, targets="*", learning_rate=1e-2)
     assert mlxgpt.load(result.run).evaluate(data).loss < mlxgpt.load(kind).evaluate(data).loss - 0.5
+
+
+def test_a_set_that_is_repeated_loads_its_last_weights_and_keeps_the_best(base, workdir):
+    # Each answer is a token that no other has, so learning some makes the rest less likely.
+    words = map(mlxgpt.load(base).tokenizer.decode, ([token] for token in range(259, 320)))
+    pairs = {f"{n}?": word for n, word in enumerate([*words, *string.ascii_letters])}
+    data = write_pairs(workdir / "many.csv", pairs)
+    result = mlxgpt.finetune(base, data, epochs=20, batch_size=32, targets="*", learning_rate=1e-2)
+    loaded, best = mlxgpt.load(result.run), mlxgpt.load(result.run, checkpoint="best")
+    assert best.bundle.origin.step < loaded.bundle.origin.step == result.steps
+    assert loaded.evaluate(data).loss < best.evaluate(data).loss
+    assert mlxgpt.resume(result.run).val_loss == pytest.approx(result.val_loss, rel=1e-2)
+
+
+def test_with_nothing_held_out_the_loss_on_the_examples_is_shown(base, cli):
+    shown = cli("finetune", base, "facts.csv", "--steps", 3, "--targets", "*")
+    [row] = [line for line in shown.stdout.splitlines() if "Loss on your data" in line]
+    expected = [mlxgpt.load(model).evaluate("facts.csv").loss for model in (base, "runs/facts")]
+    assert_close([float(cell) for cell in row.split()[-2:]], expected, 0.03)
+    assert f"{next(iter(FACTS))}\n" in shown.stderr  # A sample's answer starts a line.
 
 
 def test_the_held_out_loss_is_that_of_the_model_that_loads(base, workdir):

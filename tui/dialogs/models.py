@@ -60,7 +60,9 @@ async def choose_checkpoint(app: "MlxgptApp", run: Run) -> ModelChoice | None:
 def _checkpoints(run: Run) -> list[tuple[Content, ModelChoice]]:
     losses = {each.step: each.loss for each in HistoryReader(run).history.validations}
     saved = list_checkpoints(run)
-    labels: dict[int | None, Content] = {None: _label("Automatic", "best; latest while training")}
+    labels: dict[int | None, Content] = {
+        None: _label("Automatic", "its own; latest while training")
+    }
     for checkpoint in reversed(saved):
         step = checkpoint.step
         note = f"validation {losses[step]:.4f}" if step in losses else ""

@@ -109,7 +109,6 @@ class TrainPage(RunPage):
         before, self.current = self.current, view
         self._progress.show(view)
         self._readings.show(view)
-        self._samples.are_answers = bool(view.record and view.record.data.get("chat"))
         self._samples.show(view.history.samples)
         self._notes.show(log_lines(view.history))
         self._advice.show(_advice(view))

@@ -17,7 +17,6 @@ class Samples(VerticalScroll):
         self._text = Text()
         self._samples: Sequence[Sample] = ()
         self.held_step: int | None = None
-        self.are_answers = False  # Or each carries on from its prompt.
 
     def compose(self) -> ComposeResult:
         yield self._text
@@ -32,7 +31,7 @@ class Samples(VerticalScroll):
         sample = samples[index]
         self.border_title = f"Sample at step {sample.step:,}"
         self.border_subtitle = plain(f"[ earlier · {index + 1} of {len(samples)} · later ]")
-        prompt = sample.prompt + "\n" * self.are_answers
+        prompt = sample.prompt + "\n" * sample.is_answer
         self._text.show(plain(prompt, "bold $primary") + plain(sample.text))
 
     def step(self, by: int) -> None:
