@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from mlxgpt.machine import explain_device_error
+from mlxgpt.device_errors import explain_device_error
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, forward_only, noise
 
 # Of the largest entry. Float32 leaves room for a reference whose products are TF32.

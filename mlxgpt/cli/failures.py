@@ -5,6 +5,7 @@ import sys
 
 from cyclopts import CycloptsError
 
+from mlxgpt.device_errors import explain_device_error
 from mlxgpt.errors import InputError, MlxgptError
 
 _BAD_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.EEXIST)
@@ -21,8 +22,6 @@ def explain(error: Exception) -> MlxgptError | None:
     if isinstance(error, CycloptsError):
         return InputError(str(error))
     if "mlx.core" in sys.modules:
-        from mlxgpt.machine import explain_device_error
-
         return explain_device_error(error)
     return MlxgptError("Out of memory.") if isinstance(error, MemoryError) else None
 

@@ -35,10 +35,8 @@ def resume(
     json
         Print the result as JSON.
     """
-    from mlxgpt.cli.finetune import show_change
     from mlxgpt.cli.progress import ProgressDisplay
     from mlxgpt.cli.training_report import report
-    from mlxgpt.runs.folder import Run
     from mlxgpt.training import resuming
 
     with ProgressDisplay() as on_event:
@@ -50,6 +48,4 @@ def resume(
             checkpoint=checkpoint,
             on_event=on_event,
         )
-    if result.leads and not json and Run.open(run).record.kind == "finetune":
-        show_change(result)
     report(result, json)

@@ -14,7 +14,6 @@ from mlxgpt.data.omissions import Omissions
 from mlxgpt.data.source import Source
 from mlxgpt.errors import InputError
 from mlxgpt.files import as_path
-from mlxgpt.notices import notice
 from mlxgpt.runs.folder import is_run
 
 Paths = Sequence[str | Path] | str | Path
@@ -35,7 +34,6 @@ _ADVICE = {
 # Left by Finder, Windows and Office; nobody means these as data.
 _CLUTTER = re.compile(r"\.DS_Store|__MACOSX|\._.*|~\$.*|Thumbs\.db|desktop\.ini|Icon\r", re.I)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.I)
-_SPLIT = re.compile(r"(train|valid|validation|val|dev|test)(-\d+-of-\d+[-\w]*)?", re.I)
 
 
 def find_sources(paths: Paths, omissions: Omissions) -> Iterator[Source]:
@@ -58,57 +56,18 @@ def fingerprint(paths: Paths) -> str:
     return digest.hexdigest()
 
 
-def split_paths(paths: Paths) -> tuple[list[Path], list[Path]]:
-    """Training and validation paths. Only a folder or zip with a `train` part has the second."""
-    train: list[Path] = []
-    valid: list[Path] = []
-    omissions = Omissions()
-    for path in as_paths(paths):
-        if "train" not in _splits_within(path, Omissions()).values():
-            train.append(path)
-            continue
-        for file, split in _splits_within(path, omissions).items():
-            if split == "test":
-                omissions.add("test files, which are kept for `mlxgpt eval`", str(file))
-            else:
-                (train if split in ("train", None) else valid).append(file)
-    for sentence in omissions.sentences():
-        notice(sentence)
-    return train, valid
-
-
 def as_paths(paths: Paths) -> list[Path]:
     if isinstance(paths, Iterable) and not isinstance(paths, str | bytes | Mapping):
         return [as_path(path, "data") for path in paths]
     return [as_path(paths, "data")]
 
 
-def _splits_within(path: Path, omissions: Omissions) -> dict[Path, str | None]:
-    """The part that each file belongs to, by its name or its folder's, where the files fork."""
-    if os.path.isdir(path):  # noqa: PTH112 - False for an impossible name too.
-        files = _folder_files(path, omissions)
-    elif _is_archive(path):
-        files = [Path(member.name) for member in find_sources(path, omissions)]
-    else:
-        return {}
-    if len(files) < 2:
-        return {}
-    depth = len(Path(os.path.commonpath(files)).parts)
-    splits = {}
-    for file in files:
-        names = (*file.parts[depth:-1][:1], file.stem)
-        splits[file] = next((m[1].lower() for name in names if (m := _SPLIT.fullmatch(name))), None)
-    # A train.txt deep in a tree of other things does not make the tree a data set.
-    tops = {PurePath(file.parts[depth]).stem for file in files if splits[file] == "train"}
-    return splits if any(map(_SPLIT.fullmatch, tops)) else {}
-
-
-def _is_archive(path: Path) -> bool:
+def is_archive(path: Path) -> bool:
     return path.suffix.lower() == ".zip" and os.path.isfile(path)  # noqa: PTH113
 
 
 def _archive_around(path: Path) -> Path | None:
-    return next(filter(_is_archive, path.parents), None)
+    return next(filter(is_archive, path.parents), None)
 
 
 def _named_sources(paths: Paths, omissions: Omissions) -> Iterator[Source]:
@@ -133,7 +92,7 @@ def _sources_on_disk(paths: Paths, omissions: Omissions) -> Iterator[Source]:
             is_folder = path.is_dir()
             if not is_folder and path.stat() and not path.is_file():
                 raise InputError(f"{path}: data is read more than once, so save it to a file first")
-            files = _folder_files(path, omissions) if is_folder else [path]
+            files = folder_files(path, omissions) if is_folder else [path]
             sizes = [file.stat().st_size for file in files]
         for file, size in zip(files, sizes, strict=True):
             yield Source(str(file), size, partial(_open_binary, file), named_by_user=not is_folder)
@@ -149,7 +108,7 @@ def _require_known_kind(path: Path) -> None:
             raise InputError(f"{path}: {path.suffix} files are not read; {advice}")
 
 
-def _folder_files(root: Path, omissions: Omissions) -> list[Path]:
+def folder_files(root: Path, omissions: Omissions) -> list[Path]:
     def unreadable(error: OSError) -> None:
         raise InputError(f"{error.filename}: {error.strerror}")
 

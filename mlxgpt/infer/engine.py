@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import mlx.core as mx
 
+from mlxgpt.device_errors import explain_device_error
 from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.infer.batch import RunningBatch
 from mlxgpt.infer.drafts import Drafter, DraftModel, PromptLookup
@@ -15,7 +16,7 @@ from mlxgpt.infer.request import AdapterChoice, Generation, Request
 from mlxgpt.infer.runner import PROMPT_CHUNK, Cache, CachedRunner, Runner, read_all
 from mlxgpt.infer.variants import Variants
 from mlxgpt.integers import power_of_two
-from mlxgpt.machine import compute_dtype, explain_device_error, memory_limit
+from mlxgpt.machine import compute_dtype, memory_limit
 from mlxgpt.model.cache import capacity_for
 from mlxgpt.store.bundle import Bundle
 

@@ -39,11 +39,6 @@ def style_of(config: Config) -> Style:
     return "peft" if "peft_type" in config else "mlx"
 
 
-def named_base(config: Config) -> str | None:
-    name = config.get("base_model_name_or_path") or config.get("model")
-    return name if isinstance(name, str) else None
-
-
 def rank_and_alpha(config: Config, folder: Path) -> tuple[int, float]:
     return (_peft_scale if style_of(config) == "peft" else _mlx_scale)(config, folder)
 

@@ -7,9 +7,9 @@ from mlxgpt.errors import InputError
 from mlxgpt.files import read_json
 from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run
-from mlxgpt.store.adapter_formats import named_base, rank_and_alpha, style_of
+from mlxgpt.store.adapter_formats import rank_and_alpha, style_of
 from mlxgpt.store.adapters import is_lora_run
-from mlxgpt.store.locate import ADAPTER_CONFIG
+from mlxgpt.store.locate import ADAPTER_CONFIG, named_base
 
 
 @dataclass(frozen=True)

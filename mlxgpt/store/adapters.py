@@ -12,10 +12,11 @@ from mlxgpt.model.lora import Adapters
 from mlxgpt.model.tuning import restore_adapter
 from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run, is_run
-from mlxgpt.store.adapter_formats import WEIGHT_FILES, Style, decode, encode, named_base, style_of
+from mlxgpt.store.adapter_formats import WEIGHT_FILES, Style, decode, encode, style_of
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.checkpoints import choose_checkpoint
-from mlxgpt.store.locate import ADAPTER_CONFIG
+from mlxgpt.store.locate import ADAPTER_CONFIG, named_base
+from mlxgpt.store.tensor_header import read_header
 from mlxgpt.store.weight_files import read_tensors
 from mlxgpt.validation import parse_stored
 
@@ -63,7 +64,7 @@ def _load(bundle: Bundle, folder: Path, name: str) -> bool:
     if not file.is_file():
         raise InputError(f"{folder} has no {file.name}. Pickled adapters (.bin) are never opened.")
     tensors = read_tensors(file)
-    facts: dict[str, str] = mx.load(str(file), return_metadata=True)[1]  # type: ignore[index,assignment]
+    facts = read_header(file).metadata
     if "mlxgpt_format" in facts:
         require_format(facts["mlxgpt_format"], ADAPTER_FORMAT, file)
         _require_base(bundle, facts.get("mlxgpt_base"), folder)

@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mlxgpt import limits
 from mlxgpt.errors import InputError
-from mlxgpt.files import atomic_path, parse_json, require_format
+from mlxgpt.files import atomic_path, require_format
 from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run
+from mlxgpt.store.tensor_header import read_header
 
 if TYPE_CHECKING:
     import mlx.core as mx
@@ -57,7 +57,7 @@ class Checkpoint:
 
 def list_checkpoints(run: Run) -> list[Checkpoint]:
     """Those of the right length, oldest first."""
-    return [found for step, path in _files(run) if (found := _read_header(path, step))]
+    return [found for step, path in _files(run) if (found := _open(path, step))]
 
 
 def choose_checkpoint(run: Run, choice: Choice = None) -> Checkpoint:
@@ -81,7 +81,7 @@ def find_checkpoint(
 ) -> Checkpoint | None:
     """The one asked for, or with a notice the next best, whose `groups` are intact."""
     files = _files(run)
-    headers = {step: _read_header(path, step) for step, path in reversed(files)}
+    headers = {step: _open(path, step) for step, path in reversed(files)}
     steps = _in_order_of_preference(headers, choice)
     for step in steps:
         if (found := headers.pop(step, None)) and all(map(found.is_intact, groups)):
@@ -138,7 +138,7 @@ def write_checkpoint(
     with atomic_path(run.checkpoint_dir / f"step-{step:08}.safetensors") as partial:
         with partial.open("wb") as file:  # Given a path, MLX would not report the system's error.
             mx.save_safetensors(file, tensors, metadata)
-        if _read_header(partial, step) is None:
+        if _open(partial, step) is None:
             raise OSError(f"the checkpoint of step {step} could not be written whole")
     _prune(run, step, best_step)
 
@@ -174,15 +174,12 @@ def _files(run: Run) -> list[tuple[int, Path]]:
     return sorted((int(match[1]), path) for match, path in named if match)
 
 
-def _read_header(path: Path, step: int) -> Checkpoint | None:
+def _open(path: Path, step: int) -> Checkpoint | None:
     """None if the file is cut short, is no checkpoint, or has just been pruned."""
     try:
-        with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            header = parse_json(file.read(min(size, limits.MAX_TENSOR_HEADER_BYTES)), path)
-        metadata = header.pop("__metadata__")
+        metadata, whole_size = read_header(path)
         version = metadata["mlxgpt_format"]
-        if path.stat().st_size != 8 + size + max(x["data_offsets"][1] for x in header.values()):
+        if path.stat().st_size != whole_size:
             return None
     except (FileNotFoundError, ValueError, LookupError, TypeError):
         return None

@@ -9,6 +9,7 @@ from mlxgpt.errors import InputError
 from mlxgpt.files import as_path
 from mlxgpt.runs.folder import RUNS_ROOT, is_run
 from mlxgpt.store import hub
+from mlxgpt.store.hf_config import Config
 from mlxgpt.store.model_folder import CONFIG, describe_folder
 
 Kind = Literal["run", "folder", "adapter", "zip"]
@@ -42,6 +43,12 @@ def locate(source: str | Path, *, weights: bool = True) -> Location:
 
     folder = hub.fetch_model(name, check) if weights else hub.fetch_description(name)
     return Location(_kind_of(folder), folder, name, name.partition("@")[0], folder.name)
+
+
+def named_base(config: Config) -> str | None:
+    """The model that an adapter's config names, in PEFT's spelling or in mlx-lm's."""
+    name = config.get("base_model_name_or_path") or config.get("model")
+    return name if isinstance(name, str) else None
 
 
 def _kind_of(path: Path) -> Kind:

@@ -10,7 +10,7 @@ from mlxgpt.files import read_json
 from mlxgpt.runs.folder import Run, base_places
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.store.checkpoints import Choice
-from mlxgpt.store.locate import ADAPTER_CONFIG, Location, locate
+from mlxgpt.store.locate import ADAPTER_CONFIG, Location, locate, named_base
 from mlxgpt.store.model_folder import describe_folder, open_folder
 from mlxgpt.store.precision import Precision, settle
 from mlxgpt.store.run_model import open_run, recorded_architecture, run_tokenizer
@@ -149,9 +149,9 @@ def _locate_pinned(pin: Pin, beside: Path | None, weights: bool) -> Location:
 
 def _adapter_base(adapter: Location, weights: bool) -> Location:
     config = read_json(adapter.path / ADAPTER_CONFIG)
-    source = config.get("base_model_name_or_path") or config.get("model")
+    source = named_base(config)
     advice = f"Name the base model, and add --adapter {adapter.name}."
-    if not isinstance(source, str):
+    if source is None:
         raise InputError(f"{adapter.name} is an adapter that does not name its base. {advice}")
     if revision := config.get("revision"):
         source = f"{source}@{revision}"

@@ -10,6 +10,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlxgpt import machine, metal
+from mlxgpt.device_errors import explain_device_error
 from mlxgpt.errors import InputError, Interrupted, MlxgptError
 from mlxgpt.notices import logger, notice
 from mlxgpt.runs import events
@@ -128,9 +129,7 @@ class _Reporter(logging.Handler):
         except Interrupted:
             raise
         except Exception as error:
-            explained = (
-                error if isinstance(error, LostRank) else machine.explain_device_error(error)
-            )
+            explained = error if isinstance(error, LostRank) else explain_device_error(error)
             advice = f"To continue from the last save: {_resume_command(self._run)}"
             if explained:
                 explained = MlxgptError(f"{explained} {advice}")

@@ -4,10 +4,10 @@ import gc
 from dataclasses import dataclass
 from itertools import islice
 
-from mlxgpt.data.discovery import split_paths
 from mlxgpt.data.example import Conversation
 from mlxgpt.data.examples import read_examples
 from mlxgpt.data.omissions import Omissions
+from mlxgpt.data.splits import split_paths
 from mlxgpt.errors import InputError
 from mlxgpt.finetune_settings import FinetuneSettings
 from mlxgpt.infer.evaluation import evaluate

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from mlxgpt import machine
-from mlxgpt.data.discovery import split_paths
 from mlxgpt.data.example import Conversation, Example
 from mlxgpt.data.examples import read_examples
 from mlxgpt.data.packing import Encoded, ExampleBatches
+from mlxgpt.data.splits import split_paths
 from mlxgpt.data.tuning_data import ExampleEncoder
 from mlxgpt.errors import InputError
 from mlxgpt.finetune_settings import FinetuneSettings

@@ -8,7 +8,8 @@ from typing import Any
 from mlxgpt import teachable
 from mlxgpt.architecture import Architecture
 from mlxgpt.data.corpus import builtin_corpus, corpus_texts, load_corpus
-from mlxgpt.data.discovery import Paths, as_paths, split_paths
+from mlxgpt.data.discovery import Paths, as_paths
+from mlxgpt.data.splits import split_paths
 from mlxgpt.data.windows import Ids, Windows
 from mlxgpt.errors import InputError
 from mlxgpt.runs.folder import Run, RunRecord

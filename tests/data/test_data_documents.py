@@ -7,7 +7,8 @@ import pytest
 from support.data import as_docx, as_pdf, as_zip, read, write
 
 from mlxgpt.data import source
-from mlxgpt.data.discovery import fingerprint, split_paths
+from mlxgpt.data.discovery import fingerprint
+from mlxgpt.data.splits import split_paths
 from mlxgpt.errors import InputError
 
 TEXT = "The café opens at seven.  \n\n\tIt’s “fine”, the crème brûlée.\n"

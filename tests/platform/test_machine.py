@@ -8,6 +8,7 @@ import pytest
 from support.mac import GIB, describe_mac
 
 from mlxgpt import machine
+from mlxgpt.device_errors import explain_device_error
 
 FAILED = "[METAL] Command buffer execution failed"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a Mac has Accelerate")
@@ -67,8 +68,8 @@ def test_a_mac_stays_awake_for_exactly_the_block(monkeypatch):
     ],
 )
 def test_device_errors_are_explained(message, words):
-    assert words in str(machine.explain_device_error(RuntimeError(message)))
-    assert machine.explain_device_error(KeyError(message)) is None
+    assert words in str(explain_device_error(RuntimeError(message)))
+    assert explain_device_error(KeyError(message)) is None
 
 
 def test_the_cpu_compiles_nothing():

@@ -12,8 +12,8 @@ from support.training import TINY, assert_same_weights, flags, made_up_text, tra
 
 import mlxgpt
 from mlxgpt import machine
-from mlxgpt.data.discovery import split_paths
 from mlxgpt.data.examples import read_examples
+from mlxgpt.data.splits import split_paths
 from mlxgpt.errors import InputError, Interrupted
 from mlxgpt.runs import events
 from mlxgpt.runs.folder import Run
