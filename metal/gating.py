@@ -13,6 +13,8 @@ from mlxgpt.metal.dispatch import run
 from mlxgpt.metal.launch import Output, launch, vector_size
 from mlxgpt.metal.operation import Arrays, Inputs, Operation, noise, require
 
+_FEW_ENTRIES = 4096  # Up to here, as in decoding, one slow op takes less time than several quick.
+
 
 @dataclass(frozen=True)
 class SigmoidUnit:
@@ -23,8 +25,8 @@ class SigmoidUnit:
 
     def __call__(self, x: mx.array) -> mx.array:
         u = x if self == SILU else x * (self.linear + self.cubic * x * x)
-        on_cpu = x.dtype == mx.float32 and backend() == "cpu"
-        return x * (cast(mx.array, cpu_math.sigmoid(u)) if on_cpu else mx.sigmoid(u))
+        by_pow = x.size > _FEW_ENTRIES and x.dtype == mx.float32 and backend() == "cpu"
+        return x * (cast(mx.array, cpu_math.sigmoid(u)) if by_pow else mx.sigmoid(u))
 
 
 SILU = SigmoidUnit(1.0, 0.0)

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxgpt.integers import ceil_div, round_up
+from mlxgpt.machine import backend
 from mlxgpt.metal.dispatch import run
 from mlxgpt.metal.drop import new_seed, plain_dropout, sample_seed, threshold_of
 from mlxgpt.metal.launch import GROUP, Constants, Team, launch, vector_size
@@ -48,7 +49,12 @@ def plain_norm(x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
 
 
 def builtin_norm(x: mx.array, gain: mx.array | None, eps: float) -> mx.array:
-    return mx.fast.rms_norm(x, None if gain is None else gain.astype(x.dtype), eps)
+    gain = None if gain is None else gain.astype(x.dtype)
+    if x.shape[:-1] == (1,) and x.dtype == mx.float32 and backend() == "cpu":
+        # A step of decoding. MLX has no fused norm here, and composes one of twice as many ops.
+        normed = mx.rsqrt(mx.addmm(mx.array([[eps]], x.dtype), x, x.T, 1 / x.size)) @ x
+        return normed if gain is None else normed * gain
+    return mx.fast.rms_norm(x, gain, eps)
 
 
 def rows_per_team(rows: int, lanes: int) -> int:

@@ -14,6 +14,8 @@ Positions = int | mx.array
 # An offset, or an int32 table: (1 or B, 1) of offsets, or (1 or B, T) of each token's position.
 Places = int | mx.array
 
+_MATRICES_AT_ONCE = 32
+
 
 @dataclass(frozen=True)
 class Rotation:
@@ -55,7 +57,8 @@ class Rotation:
     def builtin(self, x: mx.array, places: Places) -> mx.array:
         on_cpu = backend() == "cpu"
         if on_cpu and isinstance(places, int) and x.shape[2] == 1 and x.dtype == mx.float32:
-            return x @ _matrix(self, places, x.shape[3])  # Decoding is bound by the count of ops.
+            index = places % _MATRICES_AT_ONCE  # Decoding is bound by the count of ops.
+            return x @ _matrices_from(self, places - index, x.shape[3])[index]
         per_token = not isinstance(places, int) and places.shape[1] > 1
         if on_cpu or per_token or self.magnitude != 1:  # MLX has no fused form of these.
             return self.plain(x, places)
@@ -105,10 +108,12 @@ def _waves_from(rotation: Rotation, offset: int, length: int) -> tuple[mx.array,
 
 
 @lru_cache(maxsize=4)
-def _matrix(rotation: Rotation, position: int, width: int) -> mx.array:
-    matrix = rotation.plain(mx.eye(width)[:, None, None], position).reshape(width, width)
-    mx.eval(matrix)
-    return matrix
+def _matrices_from(rotation: Rotation, offset: int, width: int) -> list[mx.array]:
+    """One for each position. Made several at a time, since evaluating waits for the step ahead."""
+    axes = mx.broadcast_to(mx.eye(width)[:, None], (1, width, _MATRICES_AT_ONCE, width))
+    matrices = list(mx.contiguous(rotation.plain(axes, offset)[0].swapaxes(0, 1)))
+    mx.eval(matrices)
+    return matrices
 
 
 def sample_positions(batch: int) -> mx.array:

@@ -11,6 +11,7 @@ F32, F16, BF16 = DTYPES
 # Inputs under 8 entries lie in another address space; rows over 768 span SIMD groups.
 CASES = [((1,), F32), ((1, 7), BF16), ((8,), F16), ((5, 3, 123), F32), ((3, 2056), F16)]
 CASES += [((70, 384), dtype) for dtype in DTYPES] + [((3, 896), BF16), ((2, 1027), BF16)]
+CASES += [((1, 96), F32)]  # A step of decoding, which on a CPU takes a way of its own.
 
 
 def add_then_norm(x, residual, gain=None):
