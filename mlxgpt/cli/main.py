@@ -1,5 +1,6 @@
 """The `mlxgpt` command. A subcommand's module is imported only when it is used."""
 
+import gc
 import logging
 import os
 import sys
@@ -15,6 +16,9 @@ from mlxgpt.cli.output import stderr, stdout
 from mlxgpt.cli.support import require_supported_machine
 from mlxgpt.notices import logger
 from mlxgpt.terminal import printable
+
+# At Python's default, collections take a tenth of a command's start, and delay the app's keys.
+_OBJECTS_PER_COLLECTION = 20_000
 
 # Name: (module:function under mlxgpt.cli, summary).
 COMMANDS = {
@@ -94,6 +98,7 @@ def run(args: Sequence[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # Closed by the caller, as in `mlxgpt train >&-`.
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
@@ -104,4 +109,5 @@ def main() -> None:
             stream.flush()
         except OSError:  # Or Python would try again as it exits, and change the status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    gc.freeze()  # Or Python would walk every library's objects once more as it exits.
     sys.exit(status)

@@ -9,8 +9,6 @@ from mlxgpt.runs.folder import RUNS_ROOT, Run, is_run
 
 # A thread that generates gives way to the one that answers keys this often, in seconds.
 _SWITCH_INTERVAL = 0.0005
-# At Python's default, drawing sets off full collections, each as long as a key may take.
-_OBJECTS_PER_COLLECTION = 20_000
 
 
 def tui(run: Path | None = None) -> None:
@@ -33,7 +31,6 @@ def tui(run: Path | None = None) -> None:
         return
 
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     import platformdirs
 
     from mlxgpt.tui.app import MlxgptApp
