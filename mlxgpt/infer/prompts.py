@@ -1,5 +1,6 @@
 """Turns what a user gives into token ids that fit the model."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -85,13 +86,15 @@ def recent_turns(bundle: Bundle, messages: Sequence[Message], answer_tokens: int
         return list(messages)
     system = [message for message in messages[:1] if message["role"] == "system"]
     starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    kept = list(messages)
-    for count, start in enumerate(reversed(starts)):
-        longer = [*system, *messages[start:]]
+    if not starts:
+        return list(messages)
+
+    def fits(start: int) -> bool:
         # Stopping well short of the limit lets the next few turns reuse this one's cache.
-        if count and len(encode_messages(bundle, longer)) > room * 3 // 4:
-            break
-        kept = longer
+        return len(encode_messages(bundle, [*system, *messages[start:]])) <= room * 3 // 4
+
+    first = starts[bisect_left(starts[:-1], True, key=fits)]  # The last stays even if too long.
+    kept = [*system, *messages[first:]]
     if len(kept) < len(messages):
         notice(f"The chat outgrew the model's {context:,} tokens; it forgets the oldest turns.")
     return kept

@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 from support.infer import assert_greedy, tiny_model
 
 from mlxgpt.errors import InputError
+from mlxgpt.infer.prompts import recent_turns
 
 # Only letters, so that an answer encodes back to the tokens that it came from.
 LETTERS = {"logit_bias": dict.fromkeys(tiny_model().tokenizer.encode("abcdefghijkl"), 50)}
@@ -39,6 +42,16 @@ def test_a_long_chat_keeps_its_system_message_and_latest_turns(notices):
     assert chat.messages[-2]["content"] == "question 11"
     assert 0 < len(notices) < 6
     assert all("forgets the oldest turns" in text for text in notices)
+
+
+def test_trimming_a_chat_keeps_all_that_fits_without_trying_every_length(monkeypatch):
+    bundle = tiny_model(is_chat=True, context=2048).bundle
+    messages = [{"role": ("user", "assistant")[n % 2], "content": "ab"} for n in range(2001)]
+    encode = bundle.tokenizer.encode_chat
+    monkeypatch.setattr(bundle.tokenizer, "encode_chat", counted := Mock(wraps=encode))
+    kept = recent_turns(bundle, messages, answer_tokens=0)
+    assert len(encode(kept)) <= 1536 < len(encode(messages[-len(kept) - 2 :]))
+    assert counted.call_count <= 12
 
 
 def test_an_interrupted_answer_is_remembered_and_can_be_taken_back():
