@@ -6,9 +6,11 @@ import time
 import mlx.core as mx
 
 from mlxgpt import machine, metal
+from mlxgpt.notices import notice
 from mlxgpt.runs import events
 from mlxgpt.runs.events import Reason
 from mlxgpt.runs.folder import Run
+from mlxgpt.terminal import format_count
 from mlxgpt.training import schedule
 from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.control import POLL_SECONDS, Control, Wishes
@@ -23,6 +25,7 @@ from mlxgpt.training.validation import Validator, sample_stride
 
 _EVALUATIONS = 10
 _STEPS_BETWEEN_EVALUATIONS = (50, 2000)  # The least and the most, unless the user says.
+_HELD_OUT_TOKENS_WORTH_A_NOTICE = 500_000
 _SECONDS_TO_FIRST_SAVE = 20
 _SECONDS_BETWEEN_SAVES = 600
 
@@ -154,6 +157,12 @@ class Loop:
         self._samples.show(loaded_step or at.step, weights)
         if not self._validator:
             return None
+        tokens = self._validator.rough_tokens
+        if tokens > max(self._meter.tokens, _HELD_OUT_TOKENS_WORTH_A_NOTICE):
+            notice(
+                f"The model is saved. Scoring about {format_count(tokens)} held-out tokens may "
+                "take longer than training did; a smaller --validation-split holds out fewer."
+            )
         known = at.best_score if loaded_step == at.best_step else None
         score = Score(*known) if known else self._validator.sample(weights)
         return self._validator.whole_loss(score, weights, self._control.signalled)

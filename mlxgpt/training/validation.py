@@ -26,6 +26,10 @@ class Validator:
     def __bool__(self) -> bool:
         return any(batch.scored for batch in self._sample)
 
+    @property
+    def rough_tokens(self) -> int:
+        return self._stride * sum(batch.tokens for batch in self._sample)
+
     def sample(self, weights: Tensors | None = None) -> Score:
         return self._scorer.evaluate(self._sample, weights)
 
