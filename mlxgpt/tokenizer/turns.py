@@ -43,7 +43,8 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 class _Layout:
     def __init__(self, text: str, messages: Sequence[Message], render: Render, mark: str) -> None:
         self._text, self._messages, self._render, self._mark = text, messages, render, mark
-        self._lead_ins: dict[str, str] = {}  # By role: what lies between its message and an answer.
+        # What lies between a message and an answer, by the message's role and trailing space.
+        self._lead_ins: dict[tuple[str, str], str] = {}
         for mark_empty in (True, False):  # Some templates treat an empty message differently.
             self._marked = [
                 _with_mark(one, f"{mark}{index}{mark}") if mark_empty or _words(one) else one
@@ -77,11 +78,12 @@ class _Layout:
         return start
 
     def _after_lead_in(self, index: int, place: int) -> int:
-        role = self._messages[index - 1]["role"]
-        if role not in self._lead_ins or not self._text.startswith(self._lead_ins[role], place):
+        before = self._messages[index - 1]
+        kind = before["role"], before["content"][len(_words(before)) :]
+        if kind not in self._lead_ins or not self._text.startswith(self._lead_ins[kind], place):
             prompt = self._render(self._marked[:index], True)
-            self._lead_ins[role] = prompt.rpartition(self._mark)[2]
-        lead_in = self._lead_ins[role]
+            self._lead_ins[kind] = prompt.rpartition(self._mark)[2]
+        lead_in = self._lead_ins[kind]
         return place + shared_length(lead_in, self._text[place : place + len(lead_in)])
 
 

@@ -214,8 +214,8 @@ def test_a_long_conversation_is_rendered_only_a_few_times(tmp_path, monkeypatch)
 
     tokenizer, calls, render = family(tmp_path, "qwen3"), [], ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: calls.append(1) or render(*a, **k))
-    assert len(scored_runs(tokenizer, conversation(*["one", "two"] * 300))) == 300
-    assert len(calls) < 6
+    assert len(scored_runs(tokenizer, conversation(*["one", "two", "3 ", "4"] * 150))) == 300
+    assert len(calls) < 7
 
 
 def test_a_base_model_ends_its_answers_with_the_token_it_knows():
