@@ -60,6 +60,7 @@ class MlxgptApp(App[None]):
         self.ids_to_inspect: list[int] = []  # Left by Chat for Inspect.
         self.models = Models()
         self._notices = NoticeHandler(self.tell)
+        self._parsed_theme: str | None = None
         self.animation_level = "none"
         self.register_theme(DARK)
         self.register_theme(LIGHT)
@@ -75,6 +76,16 @@ class MlxgptApp(App[None]):
     def on_unmount(self) -> None:
         logger.removeHandler(self._notices)
         self.models.close()
+
+    def refresh_css(self, animate: bool = True) -> None:
+        """Textual would parse all CSS twice over for each new screen. Only a theme changes it."""
+        if self.theme != self._parsed_theme:
+            self._parsed_theme = self.theme
+            super().refresh_css(animate)
+
+    def delay_update(self, delay: float = 0.005) -> None:
+        """Textual would hold back every change of screen for 50 ms."""
+        super().delay_update(delay)
 
     def _remember_theme(self) -> None:
         if self.theme != self.preferences.theme:

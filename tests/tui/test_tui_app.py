@@ -103,6 +103,21 @@ async def test_the_palette_runs_a_screens_commands_and_other_themes_draw(fox):
         await user.sees("Validation accuracy")
 
 
+@in_event_loop
+async def test_a_theme_reaches_the_screens_that_were_not_showing():
+    async with opened() as user:
+        await user.app.switch_mode("launch")
+        await user.sees("New run")
+        await user.app.switch_mode("runs")
+        user.app.theme = LIGHT.name
+        for name in ("runs", "launch", "chat"):
+            await user.app.switch_mode(name)
+            await user.until(lambda: user.app.screen.styles.background.brightness > 0.5)
+            assert all(
+                each.background_colors[0].brightness > 0.5 for each in user.app.screen.children
+            )
+
+
 def test_damaged_preferences_give_the_defaults_and_newer_ones_are_refused():
     Path("preferences.json").write_text("{")
     assert Preferences.read(Path()) == Preferences()

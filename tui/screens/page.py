@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, ClassVar
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.screen import Screen
@@ -27,6 +28,19 @@ class Page(Screen[None]):
     ]
 
     app: "MlxgptApp"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._styled_for = self.app.theme
+        # Textual adds these after the first layout, and then styles and lays out everything again.
+        sides = self.app.HORIZONTAL_BREAKPOINTS, self.app.VERTICAL_BREAKPOINTS
+        for length, points in zip(self.app.size, sides, strict=True):
+            self.add_class(max(point for point in points if point[0] <= length)[1], update=False)
+
+    def _on_screen_resume(self, event: events.ScreenResume) -> None:
+        """Runs before Textual's own handler, which restyles every widget unless told not to."""
+        event.refresh_styles = self._styled_for != self.app.theme
+        self._styled_for = self.app.theme
 
     def compose(self) -> ComposeResult:
         yield TopBar(self.NAME)
