@@ -68,12 +68,13 @@ class Scale:
 def smoothed(points: Sequence[Point], reach: int) -> list[Point]:
     """The mean over `reach` points to each side. Centred, so it does not lag behind the data."""
     sums = [0.0, *accumulate(y for _, y in points)]
+    least = min((y for _, y in points), default=0.0)  # A huge value rounds later ones away to 0.
     result = []
     for index, (x, _) in enumerate(points):
         # The window narrows near the start, where a loss falls too fast to be averaged.
         side = min(reach, index // 2)
         start, end = index - side, min(index + side + 1, len(points))
-        result.append((x, (sums[end] - sums[start]) / (end - start)))
+        result.append((x, max((sums[end] - sums[start]) / (end - start), least)))
     return result
 
 
