@@ -83,6 +83,12 @@ class RunSettings(DataSettings):
             raise ValueError("give only one of --steps and --epochs")
         return self
 
+    @model_validator(mode="after")
+    def _rate_decays(self) -> Self:
+        if self.final_rate and self.schedule == "constant":
+            raise ValueError("--final-rate needs a --schedule that decays")
+        return self
+
     @classmethod
     def gather(cls, options: Mapping[str, Any], config: str | Path | None = None) -> Self:
         """Settings from a TOML file, with `options` laid over it."""

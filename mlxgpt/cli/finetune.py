@@ -3,10 +3,16 @@
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from mlxgpt.cli.flags import Switch
 from mlxgpt.finetune_settings import FinetuneSettings
+
+_SETTINGS = Group(
+    "Settings",
+    help="Whatever you leave out is chosen from the data and the machine. Most runs need only "
+    "--out, and perhaps --epochs, or --bits 4 for a large model.",
+)
 
 
 def finetune(
@@ -15,7 +21,7 @@ def finetune(
     *data: Path,
     config: Path | None = None,
     json: Switch = False,
-    settings: Annotated[FinetuneSettings | None, Parameter(name="*")] = None,
+    settings: Annotated[FinetuneSettings | None, Parameter(name="*", group=_SETTINGS)] = None,
 ) -> None:
     """Teach an existing model your examples. Whatever you leave out is chosen from the data.
 

@@ -4,4 +4,5 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-Switch = Annotated[bool, Parameter(negative=())]  # Off unless given, so it has no `--no-` form.
+# Off unless given, so it has no `--no-` form.
+Switch = Annotated[bool, Parameter(negative=(), show_default=False)]

@@ -53,7 +53,8 @@ def generate(
         Print one JSON object.
     """
     given = sampling.model_dump(exclude_unset=True) if sampling else {}
-    if beams is not None and (unused := sorted(given.keys() - _BEAM_OPTIONS)):
+    unused = sorted(given.keys() - _BEAM_OPTIONS) + ["draft"] * bool(draft)
+    if beams is not None and unused:
         raise InputError(f"--beams does not sample, so leave out {as_flag(unused[:1])}.")
     text = read_prompt(prompt)
     opened = (opening or ModelOptions()).load(model, draft)

@@ -25,10 +25,14 @@ class ModelOptions:
     """Quantize while loading."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The precision to compute in. By default bfloat16 on a GPU, float32 on a CPU."""
+    kernels: Literal["auto", "custom", "builtin"] = "auto"
+    """Our kernels, MLX's, or the faster of each on this chip."""
 
     def load(self, source: str, draft: str | None = None) -> "Model":
         from mlxgpt.infer.model import load
+        from mlxgpt.metal import use_kernels
 
+        use_kernels(self.kernels)
         return load(
             source,
             checkpoint=self.checkpoint,

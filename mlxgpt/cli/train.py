@@ -3,17 +3,23 @@
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
 from mlxgpt.cli.flags import Switch
 from mlxgpt.settings import TrainSettings
+
+_SETTINGS = Group(
+    "Settings",
+    help="Whatever you leave out is chosen from the data and the machine. Most runs need only "
+    "--out, and perhaps --preset, and --steps or --minutes.",
+)
 
 
 def train(
     *data: Path,
     config: Path | None = None,
     json: Switch = False,
-    settings: Annotated[TrainSettings | None, Parameter(name="*")] = None,
+    settings: Annotated[TrainSettings | None, Parameter(name="*", group=_SETTINGS)] = None,
 ) -> None:
     """Train a new model on your text. Whatever you leave out is chosen from the data.
 

@@ -3,18 +3,33 @@
 import itertools
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from mlxgpt.files import atomic_path
 from mlxgpt.notices import notice
 from mlxgpt.runs.folder import Run
-from mlxgpt.store.checkpoints import Choice, choose_checkpoint, list_checkpoints
+from mlxgpt.store.checkpoints import Checkpoint, Choice, choose_checkpoint, list_checkpoints
 
 
-def branch(run: Run, choice: Choice) -> Run:
+@contextmanager
+def branch(run: Run, choice: Choice) -> Iterator[Run]:
+    """`run` itself unless an earlier checkpoint is chosen. An error removes the copy again."""
+    chosen = None if choice is None else choose_checkpoint(run, choice)
+    if chosen is None or chosen.step == list_checkpoints(run)[-1].step:
+        yield run
+        return
+    copy = _copy(run, chosen)
+    try:
+        yield copy
+    except BaseException:
+        shutil.rmtree(copy.path)
+        raise
+    notice(f"{run.path} has later steps, so step {chosen.step:,} goes on in a copy, {copy.path}.")
+
+
+def _copy(run: Run, chosen: Checkpoint) -> Run:
     """It lies beside `run`, so that its ways to the data and the base still hold."""
-    chosen, saved = choose_checkpoint(run, choice), list_checkpoints(run)
-    if chosen.step == saved[-1].step:
-        return run
     stem = f"{run.name}-from-{chosen.step}"
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     places = (run.path.resolve().with_name(name) for name in names)
@@ -25,9 +40,7 @@ def branch(run: Run, choice: Choice) -> Run:
         if run.events_path.exists():
             shutil.copyfile(run.events_path, copy.events_path)
         copy.checkpoint_dir.mkdir()
-        for checkpoint in saved:
+        for checkpoint in list_checkpoints(run):
             if checkpoint.step in (chosen.step, chosen.best_step):
                 shutil.copyfile(checkpoint.path, copy.checkpoint_dir / checkpoint.path.name)
-    shown = os.path.relpath(place)
-    notice(f"{run.path} has later steps, so step {chosen.step:,} goes on in a copy, {shown}.")
-    return Run(shown)
+    return Run(os.path.relpath(place))

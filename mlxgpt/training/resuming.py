@@ -31,10 +31,7 @@ def resume(
     RunSettings.gather({"steps": steps, "minutes": minutes})
 
     def begin() -> tuple[Run, Job]:
-        opened = Run.open(as_path(run, "run"))
-        if checkpoint is not None:
-            opened = branch(opened, checkpoint)
-        with opened.lock():
+        with branch(Run.open(as_path(run, "run")), checkpoint) as opened, opened.lock():
             if paths := as_paths(data):
                 move_data(opened, paths)
             settings = opened.record.settings

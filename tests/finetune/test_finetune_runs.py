@@ -1,8 +1,10 @@
 """Whole runs, through the API and the command line, on tiny models."""
 
+import gc
 import json
 import shutil
 import string
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -216,6 +218,7 @@ def test_bad_input_is_refused_before_the_model_is_opened(base, cli, monkeypatch,
         ({"targets": "query"}, "matches no matrix"),
         ({"method": "full", "targets": "q"}, "shares a matrix"),
         ({"max_length": 999}, "256 tokens"),
+        ({"schedule": "constant", "final_rate": 0.5}, "--final-rate needs"),
         ({"patience": 2}, "need held-out data"),
     ],
 )
@@ -241,3 +244,22 @@ def test_the_benchmark_runs_both_trainers(base):
         mx.enable_compile()
     assert (len(speed.ours), len(speed.theirs)) == (2, 2)
     assert min(*memory.ours, *memory.theirs) > 2 * TINY.parameters
+
+
+def test_memory_is_flat_over_5000_steps_of_mixed_lengths(workdir):
+    shape = {"layers": 1, "width": 16, "heads": 1, "kv_heads": 1, "mlp_width": 16}
+    base = write_random_model(workdir / "base", TINY.model_copy(update=shape))
+    data = write_pairs(workdir / "mixed.csv", {"?" * n: "!" * (1 + n % 5) for n in range(1, 60)})
+    held = []
+
+    def measure(event):
+        if isinstance(event, events.Saved) and event.step % 1000 == 0:
+            gc.collect()
+            mx.synchronize()
+            held.append((sys.getallocatedblocks(), mx.get_active_memory()))
+
+    options = {"batch_size": 1, "targets": "down", "eval_every": 1000}
+    mlxgpt.finetune(base, data, steps=5000, on_event=measure, **options)
+    (blocks, arrays), (later_blocks, later_arrays) = held[1], held[4]
+    assert later_blocks - blocks < 1500  # Under one for every two steps.
+    assert later_arrays - arrays < 100_000

@@ -6,6 +6,7 @@ from support.infer import reciting_model
 from support.store import save_model
 
 import mlxgpt
+from mlxgpt import metal
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +116,11 @@ def test_generate_lists_beams(cli, folder):
 def test_inspect_shows_gradients_beside_quantized_matrices(cli, folder):
     found = cli("inspect", folder, "the cat", "--gradients", "--bits", 8, "--json").json
     assert {one["name"]: one["std"] for one in found["gradients"]}["norm.weight"] > 0
+
+
+def test_a_command_that_opens_a_model_can_choose_the_kernels(cli, folder):
+    try:
+        assert cli("generate", folder, "the", "--max-tokens", 2, "--kernels", "builtin").status == 0
+        assert set(metal.kernels_used().values()) == {"builtin"}
+    finally:
+        metal.use_kernels("auto")

@@ -183,6 +183,7 @@ def test_requests_pause_continue_and_stop_a_run(text_file, tmp_path):
 def test_an_earlier_checkpoint_goes_on_in_a_copy(text_file, tmp_path, cli):
     whole = train_tiny(text_file, tmp_path / "whole", steps=20, **RANDOM).run
     before = {path: path.read_bytes() for path in whole.rglob("*.*")}
+    assert cli("resume", whole, "--checkpoint", 16, "--steps", 9).status == 2  # Leaves no copy.
     copy = cli("resume", whole, "--checkpoint", 16, "--json").json["run"]
     assert (tmp_path / "whole-from-16").samefile(copy)
     assert_same_weights(whole, copy)
