@@ -13,7 +13,7 @@ from mlxgpt.integers import power_of_two
 from mlxgpt.machine import backend, compiled
 from mlxgpt.model.cache import AlignedStep, KVCache, Layers, RaggedStep
 from mlxgpt.model.gpt import GPT
-from mlxgpt.model.network import Network
+from mlxgpt.model.network import AttentionCache, Network
 from mlxgpt.model.trees import flattened
 
 PROMPT_CHUNK = 512  # Tokens read at once. Between chunks, other requests step and cancels land.
@@ -88,11 +88,14 @@ class CachedRunner:
         lengths, width = cache.lengths, ids.shape[1]
         cache.reserve(max(lengths) + width)
         cache.lengths = [length + width for length in lengths]
-        if self.fixed_shapes or len(set(lengths)) > 1:
+        if self.fixed_shapes:
             logits: mx.array
             logits, cache.layers = self._compiled_step(ids, mx.array(lengths), cache.layers)
             return logits
-        return self.network.head(self.network(ids, cache=AlignedStep(cache.layers, lengths[0])))
+        step: AttentionCache = AlignedStep(cache.layers, lengths[0])
+        if len(set(lengths)) > 1:
+            step = RaggedStep(cache.layers, mx.array(lengths), width, filled=max(cache.lengths))
+        return self.network.head(self.network(ids, cache=step))
 
     @property
     def _context(self) -> int:

@@ -107,11 +107,16 @@ class AlignedStep:
 
 
 class RaggedStep:
-    """One forward pass over rows of any lengths. No shape depends on them, so it compiles once."""
+    """One forward pass over rows of any lengths. No shape depends on them, so it compiles once.
 
-    def __init__(self, layers: Layers, lengths: mx.array, width: int) -> None:
+    Where nothing is compiled, `filled` spares reading past the end of the longest row.
+    """
+
+    def __init__(
+        self, layers: Layers, lengths: mx.array, width: int, filled: int | None = None
+    ) -> None:
         self.layers = layers
-        self._lengths = lengths
+        self._lengths, self._filled = lengths, filled
         self._places = (lengths[:, None] + mx.arange(width))[:, None, :, None]  # (B, 1, T, 1)
 
     def positions(self, length: int) -> mx.array:
@@ -125,4 +130,6 @@ class RaggedStep:
         keys = mx.put_along_axis(keys, self._places, k, axis=2)
         values = mx.put_along_axis(values, self._places, v, axis=2)
         self.layers[layer] = keys, values
+        if self._filled:
+            keys, values = keys[:, :, : self._filled], values[:, :, : self._filled]
         return cached_attention(q, keys, values, self._lengths, scale=scale, window=window)
