@@ -10,8 +10,9 @@ _DIVERGED_RATIO, _DIVERGED_NATS = 1.3, 0.5
 _OVERFIT_RATIO, _OVERFIT_EVALUATIONS = 1.02, 2
 
 
-def warning(history: History) -> str:
-    return _divergence(history) or _overfitting(history)
+def warning(history: History, memorizes: bool = False) -> str:
+    """A run that `memorizes` is meant to go past its best validation loss."""
+    return _divergence(history) or ("" if memorizes else _overfitting(history))
 
 
 def _divergence(history: History) -> str:

@@ -85,8 +85,9 @@ class Follower:
     def _read_with(self, reader: HistoryReader) -> RunView:
         summary = summarize(self.run, reader)
         self._reader = reader if summary.status in LIVE else None  # Its history is far larger.
-        history = reader.history
-        return RunView(summary, _thinned(history), self.run.record, advice.warning(history))
+        history, record = reader.history, self.run.record
+        memorizes = record.settings.get("default_checkpoint") == "latest"
+        return RunView(summary, _thinned(history), record, advice.warning(history, memorizes))
 
 
 def _thinned(history: History) -> History:

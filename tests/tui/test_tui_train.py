@@ -124,7 +124,7 @@ async def test_survives_any_size_and_its_run_being_removed(fox):
             await user.pilot.pause()
         shutil.rmtree(fox)
         await user.sees("unreadable")
-        assert not re.search("Press r|c Chat", user.text)
+        await user.until(lambda: not re.search("Press r|c Chat", user.text))
 
 
 def history_of(losses, validations=()):
@@ -156,3 +156,7 @@ FALLING = [4 - step / 10 for step in range(30)]
 def test_warns_of_overfitting_and_divergence_but_not_of_noise(losses, validations, expected):
     text = warning(history_of(losses, validations))
     assert text.startswith(expected) and bool(text) == bool(expected)
+
+
+def test_a_run_that_is_meant_to_memorize_is_not_warned_of_it():
+    assert warning(history_of(FALLING, [3, 2, 2.2, 2.4]), memorizes=True) == ""
