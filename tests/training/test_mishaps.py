@@ -91,6 +91,15 @@ def test_a_cap_on_memory_is_seen_before_training(cli, text_file, tmp_path, monke
     assert result.status == 2 and "memory" in result.stderr and not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("share", "told"), [(0.9, True), (0.001, False)])
+def test_a_last_scoring_that_outlasts_the_training_is_announced(
+    share, told, text_file, tmp_path, notices, monkeypatch
+):
+    monkeypatch.setattr("mlxgpt.training.loop._HELD_OUT_TOKENS_WORTH_A_NOTICE", 0)
+    train_tiny(text_file, tmp_path / "run", steps=4, validation_split=share)
+    assert any("held-out tokens may take longer" in text for text in notices) == told
+
+
 def test_a_prompt_that_cannot_be_sampled_does_not_end_the_run(text_file, tmp_path, notices):
     assert (
         train_tiny(text_file, tmp_path / "run", steps=4, eval_every=2, prompt="\udcff").steps == 4
