@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 
 from mlxgpt.architecture import Architecture
+from mlxgpt.data.batch import UNSCORED
 from mlxgpt.data.example import Example, Text
+from mlxgpt.data.packing import Encoded
 from mlxgpt.data.tuning_data import is_one_text
 from mlxgpt.errors import InputError
 from mlxgpt.finetune_settings import FinetuneSettings
@@ -18,6 +20,7 @@ FEWEST_TO_HOLD_OUT = 100
 
 _MOST_HELD_OUT = 500
 _CONVERSATION_TOKENS, _TEXT_TOKENS = 4096, 512
+_MOST_REPEATED_TOKENS = 100_000
 _RANK = 16
 _RATES = {"lora": 1e-3, "last": 3e-4, "full": 6e-5}  # For a short run at a width of 1,024.
 
@@ -77,13 +80,13 @@ def batch_size(examples: int, mean_tokens: float) -> int:
 
 def for_schedule(
     settings: FinetuneSettings,
-    examples: int,
+    examples: Sequence[Encoded],
     steps_per_epoch: int,
     architecture: Architecture,
     validates: bool,
 ) -> FinetuneSettings:
     if not (settings.steps or settings.epochs or settings.minutes):
-        epochs = min(math.ceil(math.sqrt(1700 / examples)), 20)  # 12 for a dozen, 1 from 1,700.
+        epochs = _epochs(examples)
         # A small model learns less from each step, and its steps cost little.
         fewest = min(max(2_500_000_000 // architecture.parameters, 30), 200)
         settings = settings.with_defaults(steps=max(epochs * steps_per_epoch, fewest))
@@ -99,6 +102,15 @@ def for_schedule(
 def rate_scales(settings: FinetuneSettings, width: int) -> dict[str, float]:
     """Makes Muon's steps about as long as AdamW's, so that one learning rate suits both."""
     return {"matrix": 0.2 * math.sqrt(width)} if settings.optimizer == "muon" else {}
+
+
+def _epochs(examples: Sequence[Encoded]) -> int:
+    by_count = min(math.ceil(math.sqrt(1700 / len(examples))), 20)  # 12 for a dozen, 1 from 1,700.
+    if not examples[0].conversation:
+        return by_count
+    # Few answer tokens are likely facts that stand once each, and those take ten repeats.
+    answers = sum(int((example.targets != UNSCORED).sum()) for example in examples)
+    return max(by_count, min(_MOST_REPEATED_TOKENS // answers, 10))
 
 
 def _learning_rate(settings: FinetuneSettings, steps: int | None, width: int) -> float:

@@ -65,7 +65,7 @@ def build_tuning(base: Bundle, material: Material, settings: FinetuneSettings) -
     settings = settings.with_defaults(batch_size=defaults.batch_size(len(train), mean))
     batches = lay_out(network, train, held_out, settings)
     settings = defaults.for_schedule(
-        settings, len(train), batches.steps_per_epoch, architecture, bool(held_out)
+        settings, train, batches.steps_per_epoch, architecture, bool(held_out)
     )
     repeats_chats = bool(train[0].conversation) and (settings.steps or 0) > batches.steps_per_epoch
     loaded = defaults.default_checkpoint(asked, bool(material.held_out), repeats_chats)

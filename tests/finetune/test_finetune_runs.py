@@ -263,3 +263,11 @@ def test_memory_is_flat_over_5000_steps_of_mixed_lengths(workdir):
     (blocks, arrays), (later_blocks, later_arrays) = held[1], held[4]
     assert later_blocks - blocks < 1500  # Under one for every two steps.
     assert later_arrays - arrays < 100_000
+
+
+def test_short_answers_are_repeated_more_than_long_ones(base, workdir):
+    def epochs(answer):
+        data = write_pairs(workdir / "set.csv", {f"{n}?": answer for n in range(900)})
+        return plan_finetune(base, data).steps / plan_finetune(base, data, epochs=1).steps
+
+    assert (epochs("7"), epochs("7 " * 45)) == (10, 2)
