@@ -35,7 +35,7 @@ PRESETS: dict[PresetName, Preset] = {
         learning_rate=0.028,
         weight_decay=0.01,
         average=0.0,
-        tokens=230_400,
+        tokens=261_120,
         least_characters=0,
     ),
     "mini": Preset(

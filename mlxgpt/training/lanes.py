@@ -26,17 +26,24 @@ def suits_lanes(architecture: Architecture, tokens_per_step: int) -> bool:
 
 def in_lanes(function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
     """The evaluated result of each call. The calls may share no unevaluated array but arguments."""
-    streams, threads = _lanes()
     mx.eval(arguments)
-    results = []
-    for index, one_call in enumerate(arguments):
-        with mx.stream(streams[index % LANES]):
-            results.append(function(*one_call))
+    results, running = [], []
     with blas.one_thread():
-        list(threads.map(mx.eval, (results[lane::LANES] for lane in range(LANES))))
+        for index, one_call in enumerate(arguments):
+            with mx.stream(_stream(index)):
+                results.append(function(*one_call))
+            running.append(_threads().submit(mx.eval, results[-1]))
+        for evaluation in running:
+            evaluation.result()
     return results
 
 
 @cache
-def _lanes() -> tuple[list[mx.Stream], ThreadPoolExecutor]:
-    return [mx.new_thread_unsafe_stream(mx.cpu) for _ in range(LANES)], ThreadPoolExecutor(LANES)
+def _stream(index: int) -> mx.Stream:
+    """One for each call, so that whichever thread is free can take the next."""
+    return mx.new_thread_unsafe_stream(mx.cpu)
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(LANES)
