@@ -28,6 +28,8 @@ from mlxgpt.runs.log import HistoryReader
 
 _COLUMNS, _ROWS = 200, 50
 _PATIENCE_SECONDS = 180
+# As its controlling terminal, so that the app is hung up on if the benchmark is killed.
+_ON_THE_TERMINAL = "import os; os.login_tty(0); from mlxgpt.__main__ import start; start()"
 _TURN_SECONDS = 2
 _KEY_PAUSE = 0.13  # Out of step with the app's timers, so that some keys land on a redraw.
 
@@ -41,13 +43,12 @@ class Terminal:
         self._shown, self._changed = bytearray(), threading.Condition()
         self._acted = time.perf_counter()
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mlxgpt", *args],
+            [sys.executable, "-P", "-c", _ON_THE_TERMINAL, *args],
             stdin=theirs,
             stdout=theirs,
             stderr=theirs,
             cwd=folder,
             env=os.environ | {"TERM": "xterm-256color", "XDG_DATA_HOME": str(folder)},
-            start_new_session=True,
         )
         os.close(theirs)
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -132,7 +133,7 @@ def _long_run(path: Path, steps: int) -> Run:
 @contextmanager
 def _training(path: Path) -> Iterator[Run]:
     """The tiny preset on the built-in text, from its first checkpoint on."""
-    flags = ["--preset=tiny", "--steps=10000000", "--eval-every=10000000", "--save-every=10000000"]
+    flags = ["--preset=tiny", "--minutes=5", "--eval-every=10000000", "--save-every=10000000"]
     run, process = Run(path), launch(["train", *flags, f"--out={path}"], path)
     try:
         while (reader := HistoryReader(run)).history.saved_step is None:
