@@ -18,7 +18,8 @@ from pydantic import BaseModel, Field, model_validator
 
 from mlxgpt.files import read_json, require_format, write_json
 from mlxgpt.notices import notice
-from mlxgpt.tokenizer.base import Message, StreamDecoder, Tokenizer, Tools, utf8
+from mlxgpt.tokenizer.array_tokenizer import ArrayTokenizer
+from mlxgpt.tokenizer.base import Message, StreamDecoder, Tools, utf8
 from mlxgpt.tokenizer.teachable_merges import Merger, split_pieces
 from mlxgpt.validation import parse_stored
 
@@ -54,7 +55,7 @@ class Vocabulary(BaseModel):
         return self
 
 
-class TeachableTokenizer(Tokenizer):
+class TeachableTokenizer(ArrayTokenizer):
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         tokens = vocabulary.vocab
@@ -74,13 +75,6 @@ class TeachableTokenizer(Tokenizer):
         self._ids = {token: index for index, token in enumerate(tokens)}
         self._merger = Merger(vocabulary.merges)
         self._told_of_unknowns = False
-
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = self._encode(text).tolist()
-        return ids
-
-    def encode_array(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
-        return [self._encode(text) for text in texts]
 
     def _encode(self, text: str) -> NDArray[np.int32]:
         utf8(text)
