@@ -1,4 +1,5 @@
 import re
+import signal
 from pathlib import Path
 
 from support.runs import progress, run_with, started
@@ -7,11 +8,19 @@ from support.tui import MARKUP, MARKUP_SHOWN, in_event_loop, opened
 import mlxgpt
 from mlxgpt.runs.events import Notice, Sample
 from mlxgpt.runs.folder import Run
+from mlxgpt.runs.launch import launch
 from mlxgpt.runs.status import summarize
 
 
 @in_event_loop
-async def test_an_empty_list_offers_the_demo_and_enter_starts_it():
+async def test_an_empty_list_offers_the_demo_and_enter_starts_it(monkeypatch):
+    def launch_held(*args):
+        """Or a quick trainer is past starting before the screen is read."""
+        process = launch(*args)
+        process.send_signal(signal.SIGSTOP)
+        return process
+
+    monkeypatch.setattr("mlxgpt.tui.app.launch", launch_held)
     async with opened(size=(80, 24)) as user:
         await user.sees("Train the demo model")
         await user.press("enter")
