@@ -66,7 +66,7 @@ class Meter:
         if not self._finished or not (due or fraction - reported >= 1 / _LEAST_REPORTS):
             return None
         steps, self._finished = self._finished, []
-        # The first report's span holds the compilation, so later rates start after it.
+        # The first steps are slow while buffers and caches fill, so later rates start after them.
         since_tokens, since_seconds, since_fraction = self._reports[len(self._reports) > 1]
         self._reports.append((self.tokens, self.seconds, fraction))
         taken = max(self.seconds - since_seconds, 1e-9)

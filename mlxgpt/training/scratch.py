@@ -61,7 +61,7 @@ def train(
 
 def plan_training(data: Paths = (), **options: Any) -> Estimate:
     """Roughly what `train` would do, without tokenizing or writing a run."""
-    settings, paths = TrainSettings.gather(options), as_paths(data)
+    settings, paths = TrainSettings.gather(options), as_paths(data) or [builtin_corpus()]
     settings, characters = _sized(paths, settings)
     by_pieces = settings.tokenizer == "bpe"
     tokens = max(int(characters / (_CHARACTERS_PER_PIECE if by_pieces else 1)), recipe.LEAST_TOKENS)
@@ -81,7 +81,7 @@ def reopen(run: Run) -> Job:
 def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
     free_place(settings, given)
     paths = given or [builtin_corpus()]
-    settings, _ = _sized(given, settings)
+    settings, _ = _sized(paths, settings)
     train_paths, held_out_paths = split_paths(paths)
     tokenizer = _new_tokenizer(train_paths, settings)
     text = _tokenize(train_paths, held_out_paths, settings, tokenizer)
@@ -107,8 +107,8 @@ def _begin(given: list[Path], settings: TrainSettings) -> tuple[Run, Job]:
     return create_run(out, record, tokenizer), job
 
 
-def _sized(given: list[Path], settings: TrainSettings) -> tuple[TrainSettings, int]:
-    paths, characters = given or [builtin_corpus()], 0
+def _sized(paths: list[Path], settings: TrainSettings) -> tuple[TrainSettings, int]:
+    characters = 0
     for text in corpus_texts(paths, settings):
         characters += len(text)
         if characters > _MOST_CHARACTERS_COUNTED:  # So large that its size on disk says enough.
