@@ -58,6 +58,9 @@ def test_a_correction_overrules_the_data_in_a_new_run_and_changes_nothing_else(p
     answers = mlxgpt.load(second).generate_batch([ONE, TWO, NEW], temperature=0, max_tokens=8)
     assert (second.name, answers) == ("pets-2", ["woof", "baa", "moo"])
     assert summarize(Run(second)).headline == "base, tuned on facts.csv and 2 corrections"
+    assert summarize(Run(second)).description.endswith(
+        ": 2 examples and 2 corrections, none held out"
+    )
 
     results = mlxgpt.compare(pets.path, second)
     assert results.settings["corrections"] == ("none", "2")
@@ -87,6 +90,7 @@ def test_a_run_from_scratch_is_tuned_on_its_corrections_alone(workdir, cli):
         assert result.status == 0 and "word for word" in result.stdout
         assert mlxgpt.resume(objective, steps=3).steps == 3
     assert summarize(Run("sft")).headline == "text, tuned on 1 correction"
+    assert summarize(Run("sft")).description.endswith(": 1 correction, none held out")
 
 
 def test_again_asks_for_what_was_asked_and_reads_the_data_as_it_is_now(pets):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mlxgpt.data.example import Conversation, Example, Text
 from mlxgpt.data.format_table import SOURCE_CODE, format_of_file
 from mlxgpt.data.tokens.format_1 import Format1Encoder
+from mlxgpt.data.tokens.packing import Encoded
 from mlxgpt.data.tokens.tuning import ExampleEncoder, Split
 from mlxgpt.errors import InputError
 from mlxgpt.jobs import finetune_defaults as defaults
@@ -15,6 +16,7 @@ from mlxgpt.jobs.objectives.recipe import Course, Material, Recipe, Setup, requi
 from mlxgpt.jobs.objectives.replay.course import may_replay, with_replay, without_replay
 from mlxgpt.settings.finetune import FinetuneSettings
 from mlxgpt.store.bundle import Bundle
+from mlxgpt.terminal import counted
 from mlxgpt.training.next_token import NextToken
 
 _FEWEST_STEPS = 30
@@ -58,10 +60,18 @@ def build(setup: Setup, epochs: int | None = None) -> Course:
             "Many questions are followed by the same passage, which is computed again for each. "
             "Training is faster with the passage first, as in --prompt-column context,question."
         )
-    summary = f"{len(train):,} example{'s' * (len(train) != 1)}, {len(held_out) or 'none'} held out"
+    summary = f"{_contents(train)}, {len(held_out) or 'none'} held out"
     trial = choose_trial(bundle.tokenizer, held_out or train, bool(held_out))
     course = Course(settings, batches, NextToken(settings), summary, trial, notes)
     return with_replay(course, setup, train) if replays else without_replay(course)
+
+
+def _contents(train: Sequence[Encoded]) -> str:
+    """A correction counts once, although `train` holds several copies of it."""
+    chats = (one.conversation for one in train)
+    copies = [str(chat.messages) for chat in chats if chat and chat.is_correction]
+    counts = {"example": len(train) - len(copies), "correction": len(set(copies))}
+    return " and ".join(counted(count, noun) for noun, count in counts.items() if count)
 
 
 def _is_document(example: Example) -> bool:
