@@ -12,6 +12,7 @@ from mlxgpt.tokenizer.history_encoder import HistoryEncoder
 from mlxgpt.tokenizer.messages import (
     Guard,
     as_templates_expect,
+    require_object_arguments,
     with_call_ids,
     with_optional_fields,
 )
@@ -126,17 +127,23 @@ class ChatFormat:
             raise InputError("this model's chat template has no place for tools")
         if taken := variables.keys() & {*_OWN_VARIABLES, *self._tokenizer.named_tokens}:
             raise InputError(f"the chat template's variable {min(taken)!r} cannot be set")
-        guard, messages, tools = self._prepare(messages, tools, variables)
+        guard, prepared, tools = self._prepare(messages, tools, variables)
+        try:
+            text = self._prompt_text(prepared, tools, guard.disguise(variables, self._specials))
+        except InputError:
+            require_object_arguments(messages)
+            raise
+        return self._encode(text, guard)
+
+    def _prompt_text(self, messages: Sequence[Message], tools: Tools, variables: Variables) -> str:
         if any("tool_calls" in message for message in messages):
             messages = with_calls_shown(messages, self.reply_format)
-        variables = guard.disguise(variables, self._specials)
         try:
-            text = self._renderer(tools, variables)(messages, True)
+            return self._renderer(tools, variables)(messages, True)
         except InputError:
             if not tools:
                 raise
-            text = self._renderer(list(map(with_optional_fields, tools)), variables)(messages, True)
-        return self._encode(text, guard)
+            return self._renderer(list(map(with_optional_fields, tools)), variables)(messages, True)
 
     def encode_examples(self, messages: Sequence[Message], tools: Tools) -> Iterator[Example]:
         if tools and self._ignores_tools:

@@ -78,6 +78,28 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
+def require_object_arguments(messages: Sequence[Message]) -> None:
+    """Explains why a template failed. Many show any text as arguments, so nothing asks earlier."""
+    for number, message in enumerate(messages, 1):
+        for call in message.get("tool_calls") or ():
+            function = call.get("function") if isinstance(call, Mapping) else None
+            if isinstance(function, Mapping) and (fault := _fault_in(function.get("arguments"))):
+                # The server merges and adds messages, so an id tells the place better.
+                place = f"id {call['id']!r:.80}" if call.get("id") else f"message {number}"
+                raise InputError(
+                    f"the arguments of the call to {function.get('name')!r:.80} ({place}) are "
+                    f"{fault}; this model's chat template needs a JSON object"
+                ) from None
+
+
+def _fault_in(arguments: object) -> str | None:
+    try:
+        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments or {}
+    except (ValueError, RecursionError) as error:
+        return f"not valid JSON ({error})"
+    return None if isinstance(value, Mapping) else f"{arguments!r:.40}"
+
+
 def with_optional_fields(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     """For a template that fails on a tool that OpenAI takes, such as one without a description."""
     if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):

@@ -62,6 +62,13 @@ def test_a_call_with_empty_arguments_can_be_sent_back(qwen, monkeypatch):
     assert prompts[0] == prompts[1]
 
 
+def test_a_call_with_malformed_arguments_is_named(qwen):
+    call = {"id": "c7", "function": {"name": "clock", "arguments": '{"zone": UTC}'}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "12"}]
+    with pytest.raises(openai.BadRequestError, match=r"clock.*c7.*not valid JSON.*column 10"):
+        qwen.client.chat.completions.create(model="tiny", messages=[*QUESTION, *turns])
+
+
 def test_gpt_oss_is_shown_choices_whose_defaults_are_not_text(tmp_path, monkeypatch):
     properties = {
         "days": {"type": "integer", "enum": [1, 7], "default": 7},

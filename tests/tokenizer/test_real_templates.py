@@ -135,3 +135,29 @@ def test_calls_get_the_ids_that_mistrals_templates_demand(tmp_path, ids):
         conversation("call00001", "call00002"), real.TOOLS, return_dict=False
     )
     assert tokenizer.encode_chat(conversation(*ids), tools=real.TOOLS) == expected
+
+
+def history_with(arguments, **fields):
+    asking, result = real.call(1)
+    asking["tool_calls"][0]["function"]["arguments"] = arguments
+    asking["tool_calls"][0] |= fields
+    return [real.user(1), asking, result]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "glm5", "smollm3"])
+@pytest.mark.parametrize(
+    ("history", "named"),
+    [
+        (history_with('{"port": Oban}'), r"\(id 'call00001'\) are not valid JSON .*column 10"),
+        (history_with('["Oban"]', id=None), r"""\(message 2\) are '\["Oban"\]'; .*JSON object"""),
+    ],
+)
+def test_arguments_that_a_template_cannot_show_are_named(tmp_path, name, history, named):
+    with pytest.raises(InputError, match=f"the call to 'tide_table' {named}"):
+        open_template(tmp_path, name).encode_chat(history, tools=real.TOOLS)
+
+
+def test_malformed_arguments_are_kept_where_the_template_shows_them(tmp_path):
+    tokenizer = open_template(tmp_path, "qwen3")
+    ids = tokenizer.encode_chat(history_with('{"port": Oban}'), tools=real.TOOLS)
+    assert '{"port": Oban}' in tokenizer.decode(ids)
