@@ -1,14 +1,15 @@
 """Data for a run that writes its own answers, and so needs only prompts."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from mlxgpt.data.discovery import Paths, as_paths
 from mlxgpt.data.example import AmbiguousData, Conversation, Example, Message, Omissions
 from mlxgpt.data.prompts import read_prompts
 from mlxgpt.data.read import read_examples, reading_options
-from mlxgpt.data.rows.advice import as_prompts, could_be_answer, unseen_by_model
-from mlxgpt.data.rows.columns import is_ignored, is_passage, last_word
+from mlxgpt.data.rows.advice import as_prompts, could_be_answer, goal_or_answer, unseen_by_model
+from mlxgpt.data.rows.columns import is_ignored, is_passage, label_stem, last_word
 from mlxgpt.data.rows.preferences import only_last_scored
 from mlxgpt.data.rows.shapes import Shape, find_shape
 from mlxgpt.data.rows.unused_fields import Kind, RowType, is_blank, kind_of, repeats
@@ -75,6 +76,7 @@ def lacks_answers(paths: Paths, options: DataSettings) -> bool:
 
 def read_for_reward(paths: Paths, options: DataSettings) -> list[Example]:
     """With the expected answers, if it has them. Any other column may be meant for the reward."""
+    _require_named_prompt(paths, options)
     lenient, skipped = _with_any_columns(options), _SkippedRows()
     try:
         examples = list(read_examples(paths, lenient, skipped))
@@ -111,6 +113,21 @@ class _SkippedRows(Omissions):
 
 def _with_any_columns(options: DataSettings) -> DataSettings:
     return options.model_copy(update={"ignore_columns": (*options.ignore_columns, "*")})
+
+
+def _require_named_prompt(paths: Paths, options: DataSettings) -> None:
+    """Beside a `target`, training takes the only other column for a classifier's input.
+
+    In a puzzle the target is part of the task, and a model that never sees it cannot learn.
+    """
+    row = None
+    with quiet(), suppress(InputError):  # Reading the rows will say what is wrong with them.
+        row = next(read_prompts(paths, _given(options), {}, Omissions()), None)
+    if row is None or options.completion_column:
+        return
+    shape = find_shape(tuple(row.cells), reading_options(options)) or Shape()
+    if shape.by_elimination and shape.completion and not label_stem(shape.completion):
+        raise goal_or_answer(shape.prompt[0], shape.completion).at(row.place)
 
 
 def _require_whole_prompt(example: Conversation, options: DataSettings) -> None:

@@ -48,6 +48,22 @@ def test_a_passage_or_choices_do_not_go_to_the_reward_alone_unasked(workdir, row
     assert (kept_apart.text, kept_apart.row[column]) == ("How many?", row[column])
 
 
+@pytest.mark.parametrize("nums", [[44, 19, 35], "[44, 19, 35]"])
+def test_a_puzzle_with_no_prompt_does_not_lose_its_target_unasked(workdir, nums):
+    rows = [{"target": 98, "nums": nums}]
+    with pytest.raises(AmbiguousData, match="line 1: no column holds a prompt") as refusal:
+        asked(rows)
+    both, one = (flags.removeprefix("--prompt-column ") for flags in refusal.value.choices.values())
+    (shown,), (hidden,) = (asked(rows, prompt_column=columns) for columns in (both, one))
+    assert (shown.text, shown.row["nums"]) == ("nums: [44, 19, 35]\ntarget: 98", nums)
+    assert (hidden.text, hidden.expected) == ("[44, 19, 35]", "98")
+
+
+def test_a_list_of_numbers_is_a_prompt_only_if_it_is_named(workdir):
+    with pytest.raises(mlxgpt.InputError, match=r"'nums' holds a list of numbers.*--prompt-column"):
+        asked([{"target": 98, "nums": [44, 19, 35]}], "final_number")
+
+
 def test_a_passage_that_the_prompt_holds_is_not_asked_about(workdir):
     assert len(asked([{"prompt": f"{STORY} How many?", "body": STORY, "test": "x == 7"}])) == 1
 

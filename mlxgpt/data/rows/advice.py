@@ -160,6 +160,16 @@ def unseen_by_model(
     )
 
 
+def goal_or_answer(given: str, target: str) -> AmbiguousData:
+    """For a reward's rows such as `nums,target`, where no column is named as a prompt."""
+    return AmbiguousData(
+        f"no column holds a prompt, and {target!r:.40} could be a goal that the model must see, or "
+        "the answer. Add a column named `prompt` that states each task in words",
+        _as_prompt("show it both columns instead, with the rules in --system", [given, target])
+        | _as_prompt(f"keep {target!r:.40} from it, as the expected answer", [given]),
+    )
+
+
 def _as_prompt(purpose: str, columns: Sequence[str]) -> dict[str, str]:
     joined = ",".join(column.replace(",", "") for column in columns)
     return {purpose: _flag("prompt-column", joined)} if _can_be_typed(columns) else {}

@@ -63,6 +63,13 @@ class PairReader:
         value, what = row[columns[0]], repr(columns[0])
         if turns := as_turns(value):
             return self.turns.read_turns(turns, what)
+        if _are_numbers(value):
+            if not self.options.prompt_column:  # They may be token ids.
+                raise RowError(
+                    f"{what} holds a list of numbers, not text; to show it as it is, name the "
+                    "prompt's columns with --prompt-column"
+                )
+            value = as_json(value, what)
         return [turn("user", value, what)]
 
     def _answer(
@@ -125,8 +132,15 @@ def _as_labelled(column: str, value: object) -> str:
     if isinstance(value, list):
         if are_choices and len(value) <= len(ascii_uppercase):
             return "\n".join(_lettered([as_text(choice, what) for choice in value]))
-        value = "\n".join(as_text(item, what) for item in value)
+        lines = (as_text(item, what) for item in value)
+        value = as_json(value, what) if _are_numbers(value) else "\n".join(lines)
     return as_text(value, what) if column.isdecimal() else f"{column}: {as_text(value, what)}"
+
+
+def _are_numbers(value: object) -> bool:
+    return (
+        isinstance(value, list) and bool(value) and all(isinstance(n, int | float) for n in value)
+    )
 
 
 def _lettered(choices: list[str]) -> list[str]:

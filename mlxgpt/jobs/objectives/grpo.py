@@ -36,7 +36,10 @@ _LEAST_ROW_TOKENS = 512
 
 def read(paths: Sequence[Path], settings: FinetuneSettings) -> Material:
     if not settings.reward:
-        raise InputError("--objective grpo needs a way to score answers: give --reward.")
+        raise InputError(
+            "--objective grpo needs a way to score answers: give --reward with a metric, such as "
+            "final_number, or with a function of your own as FILE.py:FUNCTION."
+        )
     for name in ("label_smoothing", "target_loss"):
         if getattr(settings, name):
             raise InputError(f"--{name.replace('_', '-')} does not apply to --objective grpo.")
