@@ -8,6 +8,7 @@ from mlxgpt.cli.flags import Json, ModelName, Switch
 from mlxgpt.cli.model_options import ModelOptions
 from mlxgpt.cli.output import print_json
 from mlxgpt.errors import InputError, MlxgptError
+from mlxgpt.extras import install_advice
 from mlxgpt.terminal import printable
 
 
@@ -38,7 +39,7 @@ def lm_eval(
     if (limit is not None and limit < 1) or (shots or 0) < 0:
         raise InputError("--limit must be at least 1, and --shots at least 0.")
     if find_spec("lm_eval") is None:
-        raise InputError("This command needs `pip install 'mlxgpt[lm-eval]'`.")
+        raise InputError(f"This command needs lm-eval. {install_advice('lm-eval')}")
     from lm_eval import simple_evaluate
     from lm_eval.utils import make_table
 

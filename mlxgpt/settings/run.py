@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from mlxgpt.errors import InputError
+from mlxgpt.extras import install_advice
 from mlxgpt.files import as_path
 from mlxgpt.schema_errors import as_flag, as_key, explain_invalid
 from mlxgpt.settings import KERNELS_HELP, KernelChoice
@@ -123,8 +124,8 @@ class RunSettings(DataSettings):
             # A folder of logs named `wandb` would pass for a package, but has no origin.
             if not getattr(find_spec(name), "origin", None):
                 raise InputError(
-                    f"Reporting to {name} needs `pip install 'mlxgpt[{name}]'`. To go without, "
-                    "give --report-to none."
+                    f"Reporting to {name} needs that package. {install_advice(name)} "
+                    "To go without, give --report-to none."
                 )
         return self
 

@@ -123,5 +123,5 @@ def test_a_locked_archive(tmp_path):
 
 def test_parquet_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"mlxgpt\[parquet\]"):
+    with pytest.raises(InputError, match=r"pip install .*'pyarrow>="):
         read(write(tmp_path / "a.parquet", "x"))

@@ -104,7 +104,7 @@ def test_checkpointing_keeps_the_gradients(pair):
 def test_without_mlx_lm_the_message_names_the_extra(tmp_path, monkeypatch):
     write_foreign_model(tmp_path, "mamba")
     monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
-    with pytest.raises(InputError, match=r"mamba.*mlxgpt\[mlx-lm\]"):
+    with pytest.raises(InputError, match=r"mamba.*pip install .*mlx-lm"):
         open_model(tmp_path)
 
 

@@ -116,4 +116,4 @@ def test_a_task_that_cannot_be_run_says_why(tasks, cli):
 def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     done = cli("lm-eval", "model", "arc_easy")
-    assert done.status == 2 and "pip install 'mlxgpt[lm-eval]'" in done.stderr
+    assert done.status == 2 and " 'lm-eval>=" in done.stderr

@@ -114,7 +114,7 @@ def test_wandb_gets_one_run_with_the_figures_and_none_of_the_text():
 def test_a_missing_library_is_named_before_any_work(cli, workdir, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     done = cli("train", "text.txt", "--report-to", "wandb")
-    assert done.status == 2 and "pip install 'mlxgpt[wandb]'" in done.stderr
+    assert done.status == 2 and " 'wandb>=" in done.stderr
     assert not Path("runs").exists()
     with pytest.raises(InputError, match="--report-to 'mlflow'"):
         train_tiny("text.txt", "run", report_to="mlflow")

@@ -14,6 +14,7 @@ from mlxgpt.data.rows.examples import columns_to_check
 from mlxgpt.data.rows.shapes import find_shape
 from mlxgpt.data.source import Reading, Source
 from mlxgpt.errors import InputError
+from mlxgpt.extras import install_advice
 from mlxgpt.settings.data import DataSettings
 
 _BATCH_ROWS = 64
@@ -27,7 +28,7 @@ def read(source: Source, reading: Reading) -> Iterator[Row]:
         import pyarrow.parquet
     except ImportError:
         raise InputError(
-            f"{source.name}: reading Parquet needs pyarrow: pip install 'mlxgpt[parquet]'"
+            f"{source.name}: reading Parquet needs pyarrow. {install_advice('parquet')}"
         ) from None
     with source.open() as stream:
         try:
