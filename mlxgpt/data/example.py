@@ -59,6 +59,7 @@ class AmbiguousData(InputError):
     """`choices` maps each possible meaning of the data to the flags that select it.
 
     If naming columns would settle it, `columns` has their names or numbers, each with one value.
+    A `hint` about flags follows the problem wherever flags can be typed.
     """
 
     def __init__(
@@ -66,13 +67,19 @@ class AmbiguousData(InputError):
         problem: str,
         choices: Mapping[str, str] | None = None,
         columns: Mapping[str, object] | None = None,
+        hint: str = "",
     ) -> None:
         self.problem, self.choices, self.columns = problem, dict(choices or {}), dict(columns or {})
+        self.hint = hint
         ways = (f"To {purpose}, add `{flags}`" for purpose, flags in self.choices.items())
-        super().__init__(". ".join([problem, *ways]))
+        super().__init__(". ".join([self.hinted_problem, *ways]))
+
+    @property
+    def hinted_problem(self) -> str:
+        return f"{self.problem}; {self.hint}" if self.hint else self.problem
 
     def at(self, place: str) -> "AmbiguousData":
-        return AmbiguousData(f"{place}: {self.problem}", self.choices, self.columns)
+        return AmbiguousData(f"{place}: {self.problem}", self.choices, self.columns, self.hint)
 
 
 _PLACES_SHOWN = 3

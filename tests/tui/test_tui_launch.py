@@ -192,6 +192,8 @@ async def test_columns_are_picked_when_the_file_does_not_say(header):
         await user.until(lambda: user.app.screen._doubt)
         await user.press("ctrl+s")
         await user.sees("How is the data to be read?")
+        lead = str(user.app.screen.query_one(".lead").content)
+        assert lead.startswith("log.csv, line 1: ") and "--" not in lead
         await user.fill(prompt=question, answer=answer)
         await user.sees(f"{question}: Wann?")
         await user.press("ctrl+s")

@@ -44,7 +44,7 @@ def describe_refusal(error: Exception) -> Content:
     for number, (purpose, flags) in enumerate(error.choices.items()):
         link = Style.from_meta({"@click": f"screen.add_flags({number})"})
         parts.append(plain(f"To {purpose}:\n") + plain(flags, "$accent").stylize(link))
-    parts.append(plain(f"✗ {error.problem}", "$error"))
+    parts.append(plain(f"✗ {error.hinted_problem}", "$error"))
     if error.choices:
         parts.append(plain("Click the flags, or press ctrl+k to choose.", MUTED))
     elif error.columns:

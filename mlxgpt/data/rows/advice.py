@@ -30,6 +30,7 @@ _NAMES_SHOWN = 12
 _MOST_NAME_WORDS = 4
 _NAME_CHARACTERS = 40
 _ANSWERS_OFFERED = 3
+_NUMBER_THEM = "with no header, number the columns"
 
 
 def no_shape(
@@ -54,10 +55,8 @@ def no_shape(
     chats = [column for column in likely if _is_formatted(row.get(column))]
     if choices := _as_chats(chats) or _as_pairs(likely, row) | as_plain_text(likely):
         return AmbiguousData(problem, choices, values)
-    return AmbiguousData(
-        f"{problem}; name them with --prompt-column and --completion-column, or --text-column",
-        columns=values,
-    )
+    hint = "name them with --prompt-column and --completion-column, or --text-column"
+    return AmbiguousData(problem, columns=values, hint=hint)
 
 
 def no_header(rows: Sequence[Sequence[str]], options: DataSettings) -> AmbiguousData:
@@ -72,21 +71,23 @@ def no_header(rows: Sequence[Sequence[str]], options: DataSettings) -> Ambiguous
         refusal = no_shape(
             tuple(first), options, dict(zip(first, (below or [()])[0], strict=False))
         )
-        problem = f"{refusal.problem} (with no header, number the columns: --prompt-column 1)"
-        return AmbiguousData(problem, refusal.choices, refusal.columns)
+        hint = "; ".join(filter(None, [refusal.hint, f"{_NUMBER_THEM}, as in --prompt-column 1"]))
+        return AmbiguousData(refusal.problem, refusal.choices, refusal.columns, hint)
     numbered = {str(number): cell for number, cell in enumerate(first, 1)}
-    problem = (
-        f"the first row ({_listed(first)}) looks like data; with no header, number the columns"
-    )
+    problem, hint = f"the first row ({_listed(first)}) looks like data", _NUMBER_THEM
     if len(first) == 1:
-        return AmbiguousData(problem, {"learn each row as plain text": "--text-column 1"})
+        return AmbiguousData(
+            problem, {"learn each row as plain text": "--text-column 1"}, hint=hint
+        )
     if len(first) > 2:
-        return AmbiguousData(f"{problem} in --prompt-column and --completion-column", {}, numbered)
+        return AmbiguousData(
+            problem, {}, numbered, f"{hint} in --prompt-column and --completion-column"
+        )
     # Labels repeat, and texts do not.
     asked, answer = (2, 1) if len(set(columns[0])) < len(set(columns[1])) * 0.8 else (1, 2)
     purpose = f"learn column {answer} ({_listed([first[answer - 1]])}) as the answer"
     return AmbiguousData(
-        problem, {purpose: f"--prompt-column {asked} --completion-column {answer}"}, numbered
+        problem, {purpose: f"--prompt-column {asked} --completion-column {answer}"}, numbered, hint
     )
 
 
