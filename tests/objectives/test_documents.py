@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from support.finetune import TINY
+from support.preferences import write_rows
 from support.training import assert_same_weights
 
 import mlxgpt
@@ -15,7 +16,7 @@ from mlxgpt.data.example import Text
 from mlxgpt.infer.api import Model
 from mlxgpt.infer.passes import Pass
 from mlxgpt.jobs.finetune import plan_finetune
-from mlxgpt.jobs.objectives.documents import writer
+from mlxgpt.jobs.objectives.documents import course, writer
 from mlxgpt.jobs.objectives.documents.passages import passages_in
 from mlxgpt.jobs.objectives.documents.writer import Writer
 from mlxgpt.runs import events
@@ -125,6 +126,24 @@ def test_a_teacher_that_is_given_documents_writes_the_questions(base, asked, wor
     assert {name.rpartition("/")[2] for name, _ in asked} == {"big"}
     (workdir / "big").rename(workdir / "gone")
     assert mlxgpt.resume("run", steps=2).steps == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"epochs": 2}, {"steps": 70}, {"minutes": 1}])
+def test_a_plan_from_a_sample_is_close_to_one_from_every_statement(
+    base, workdir, monkeypatch, options
+):
+    sentences = (f"Sack {n} is {'very ' * (n % 5)}full." for n in range(60))
+    (workdir / "sacks.md").write_text(" ".join(sentences))
+    write_rows(
+        workdir / "own.jsonl", [{"prompt": f"{n}?", "completion": "Oda."} for n in range(99)]
+    )
+    data, options = ["sacks.md", "own.jsonl"], options | {"for_questions": True, "batch_size": 4}
+    whole = plan_finetune(base, data, **options)
+    monkeypatch.setattr(course, "_MOST_PLANNED", 20)
+    sampled = plan_finetune(base, data, **options)
+    assert sampled.steps == (whole.steps and pytest.approx(whole.steps, rel=0.02))
+    assert sampled.memory.estimated_bytes == pytest.approx(whole.memory.estimated_bytes, rel=0.05)
+    assert sampled.description.endswith("about 699 examples")
 
 
 def test_a_plan_or_a_bad_option_writes_nothing(base, asked):

@@ -16,6 +16,7 @@ from mlxgpt.data.read import read_examples
 from mlxgpt.data.splits import split_paths
 from mlxgpt.data.unanswered import UNANSWERED
 from mlxgpt.errors import InputError
+from mlxgpt.integers import ceil_div
 from mlxgpt.jobs.objectives import sft
 from mlxgpt.jobs.objectives.documents.pair_files import Drafts, Pair, keep_pairs, kept_pairs
 from mlxgpt.jobs.objectives.documents.passages import Passage, passages_in
@@ -31,6 +32,7 @@ from mlxgpt.terminal import format_duration
 from mlxgpt.training.memory import plan_memory
 
 _EPOCHS = 6  # However long the documents are: each fact is new, and takes as many repeats.
+_MOST_PLANNED = 500  # Statements. Half as many already get the largest default batch.
 _SECONDS_BETWEEN_NOTICES = 15
 # It stands for the pairs until they are written, so that the run is set up for conversations.
 _TO_BE_WRITTEN = Conversation([{"role": "user", "content": "?"}, UNANSWERED])
@@ -75,7 +77,7 @@ def build(setup: Setup) -> Course:
     if not passages:
         raise InputError("The documents have no sentences to ask about.")
     # Bad options, and a model that is too large, are refused before the slow part.
-    planned = _course(replace(setup, has_weights=False), _stand_ins(passages))
+    planned = _planned(replace(setup, has_weights=False), passages)
     if not setup.has_weights:
         return planned
     batches, settings = planned.batches, setup.settings
@@ -103,13 +105,13 @@ def build(setup: Setup) -> Course:
 
 def _course(setup: Setup, pairs: Sequence[Pair]) -> Course:
     """The user's own conversations are learned too, or are the held-out data."""
-    train, held_out = (
-        [one for one in part if isinstance(one, Conversation) and one != _TO_BE_WRITTEN]
-        for part in (setup.material.train, setup.material.held_out)
-    )
-    written = list[Example](map(_as_conversation, pairs))
-    material = Material([*written, *train], [*held_out])
+    train, held_out = map(_conversations, (setup.material.train, setup.material.held_out))
+    material = Material([*map(_as_conversation, pairs), *train], held_out)
     return sft.build(replace(setup, material=material), epochs=_EPOCHS)
+
+
+def _conversations(examples: Sequence[Example]) -> list[Example]:
+    return [one for one in examples if isinstance(one, Conversation) and one != _TO_BE_WRITTEN]
 
 
 def _as_conversation(pair: Pair) -> Conversation:
@@ -119,14 +121,28 @@ def _as_conversation(pair: Pair) -> Conversation:
     )
 
 
-def _stand_ins(passages: Sequence[Passage]) -> list[Pair]:
-    """About as many and as long as the pairs will be."""
-    return [
-        Pair(f"{wording} {statement[:60]}?", statement, passage.source)
-        for passage in passages
-        for statement in passage.facts
+def _planned(setup: Setup, passages: Sequence[Passage]) -> Course:
+    """With stand-ins for the pairs: about as many, and as long.
+
+    Encoding them is slow, so long documents are planned on statements of every length, from the
+    longest down, and the steps are scaled up.
+    """
+    facts = [(fact, passage.source) for passage in passages for fact in passage.facts]
+    facts.sort(key=lambda one: -len(one[0]))
+    stand_ins = [
+        Pair(f"{wording} {fact[:60]}?", fact, source)
+        for fact, source in facts[:: ceil_div(len(facts), _MOST_PLANNED)]
         for wording in range(WORDINGS)
     ]
+    course = _course(setup, stand_ins)
+    if len(facts) <= _MOST_PLANNED:
+        return course
+    own = len(_conversations(setup.material.train))
+    settings, examples = course.settings, own + WORDINGS * len(facts)
+    if settings.steps and not setup.settings.steps:
+        steps = settings.steps * examples // (own + len(stand_ins))
+        settings = settings.model_copy(update={"steps": steps})
+    return replace(course, settings=settings, summary=f"about {examples:,} examples")
 
 
 def _write(
