@@ -109,12 +109,11 @@ def measure(quick: bool) -> Iterator[Measurement]:
         yield from _results(
             folder, write_scored_run(folder / "scored", _SCORED_ROWS), repeats, keys
         )
-        with _training(folder / "live") as run, Terminal(folder, "tui", str(run.path)) as app:
+        with live_run(folder / "live") as run, Terminal(folder, "tui", str(run.path)) as app:
             app.wait_for("training")
             yield _delays("Key to chart redrawn, while training", _toggles(app, keys))
             yield _cost_of_watching(app, run, 3 * repeats)
-            request(run, "pause")
-            yield _delays("Key to echo, while generating", _typing(app, keys))
+            yield typing_while_generating(app, run, keys)
 
 
 def _delays(name: str, milliseconds: list[float]) -> Measurement:
@@ -176,7 +175,7 @@ def _results(folder: Path, run: Run, repeats: int, keys: int) -> Iterator[Measur
 
 
 @contextmanager
-def _training(path: Path) -> Iterator[Run]:
+def live_run(path: Path) -> Iterator[Run]:
     """The tiny preset on the built-in text, from its first checkpoint on."""
     flags = ["--preset=tiny", "--minutes=5", "--eval-every=10000000", "--save-every=10000000"]
     run, process = Run(path), launch(["train", *flags, f"--out={path}"], path)
@@ -222,7 +221,9 @@ def _cost_of_watching(app: Terminal, run: Run, repeats: int) -> Measurement:
     return Measurement("Training while watched", "tokens/s", watched, "unwatched", alone)
 
 
-def _typing(app: Terminal, count: int) -> list[float]:
+def typing_while_generating(app: Terminal, run: Run, count: int) -> Measurement:
+    """`app` shows `run`, which is a `live_run`."""
+    request(run, "pause")
     app.press("c")
     app.wait_for("(latest)")
     # To the temperature and the length and back, so that the answer outlasts the typing.
@@ -239,4 +240,4 @@ def _typing(app: Terminal, count: int) -> list[float]:
         delays.append(1000 * app.wait_for(letter))
     app.press("\x1b")
     app.wait_for("stopped")  # So it was generating all along.
-    return delays
+    return _delays("Key to echo, while generating", delays)

@@ -9,7 +9,7 @@ import pytest
 from rich.color import Color, ColorSystem
 from support.tui import PATIENCE_SECONDS, in_event_loop, opened
 
-from mlxgpt.bench.tui import Terminal
+from mlxgpt.bench.tui import Terminal, live_run, typing_while_generating
 from mlxgpt.errors import InputError
 from mlxgpt.runs.control import request
 from mlxgpt.runs.folder import Run
@@ -58,6 +58,12 @@ def test_the_demo_started_in_a_real_terminal_outlives_the_app_and_the_terminal(w
             request(run, "stop")
         time.sleep(0.2)
     assert list_checkpoints(run)
+
+
+def test_keys_are_echoed_in_a_real_terminal_while_the_model_writes(workdir):
+    with live_run(workdir / "live") as run, Terminal(workdir, "tui", str(run.path)) as app:
+        app.wait_for("training")
+        assert len(typing_while_generating(app, run, 3).ours) == 3
 
 
 def test_prints_the_list_when_piped_and_refuses_a_missing_run(fox, cli):
