@@ -22,9 +22,6 @@ _MOST_CHAR_VOCABULARY = 16_384
 _RARE_CHARACTER = 1e-5  # As a share of the text. Rarer ones are left to byte fallback.
 _MOST_HELD_OUT_CHARACTERS = 10**7  # More would measure no better, and take long to score.
 _MOST_EPOCHS = 8  # With dropout, about where a small corpus stops helping.
-# `small` has several weights for each character of a book. Smaller batches teach it the book in
-# fewer passes, and more passes only teach it by heart.
-_EPOCHS_OF_A_BOOK, _ROWS_FOR_A_BOOK = 4, 48
 _LEAST_STEPS = 150
 _LEAST_FLOP_FOR_CUDA_KERNELS = 5e15  # About a minute of steps for a small model on an H100.
 
@@ -71,8 +68,8 @@ def with_budget(settings: TrainSettings, tokens: int) -> TrainSettings:
         notice(f"With {tokens:,} tokens to train on, the context is cut to {context}.")
     is_book = settings.tokenizer == "char" and tokens <= _MOST_CHARACTERS_FOR_CHAR
     epochs, rows = _MOST_EPOCHS, preset.batch_size
-    if is_book and settings.preset == "small":
-        epochs, rows = _EPOCHS_OF_A_BOOK, _ROWS_FOR_A_BOOK
+    if is_book and preset.for_a_book:
+        epochs, rows = preset.for_a_book
     budget, rows = min(preset.tokens, epochs * tokens), rows * preset.context // context
     settings = settings.model_copy(update={"context": context}).with_defaults(
         batch_size=max(min(rows, budget // (_LEAST_STEPS * context)), min(rows, 4), 1)

@@ -22,6 +22,7 @@ class Preset:
     average: float  # Of the weights, over this share of the run.
     tokens: int  # The default budget, unless the corpus is too small for it.
     least_characters: int  # A corpus this large gets this preset on a GPU.
+    for_a_book: tuple[int, int] | None = None  # Other epochs and batch size, for its characters.
 
 
 PRESETS: dict[PresetName, Preset] = {
@@ -69,6 +70,9 @@ PRESETS: dict[PresetName, Preset] = {
         average=0.1,
         tokens=100_000_000,
         least_characters=800_000,
+        # It has several weights for each character of a book. Smaller batches teach it the book in
+        # fewer passes, and more passes only teach it by heart.
+        for_a_book=(4, 48),
     ),
     "medium": Preset(
         "8 × 512: a library, in hours on a GPU",
