@@ -22,6 +22,11 @@ stdout = _Console(markup=False, highlight=False, emoji=False)
 stderr = _Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
+def seconds_between_updates(is_live: bool) -> float:
+    """Progress is redrawn in place if it is live, and otherwise adds a line each time."""
+    return 0.2 if is_live else 5.0
+
+
 def print_table(table: RenderableType) -> None:
     """Wraps to fit a terminal. In a pipe or a file, each row stays on one line."""
     unwrapped = _Console(markup=False, highlight=False, emoji=False, width=10_000)

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from mlxgpt.cli.output import stderr
+from mlxgpt.cli.output import seconds_between_updates, stderr
 from mlxgpt.cli.training_report import report
 from mlxgpt.runs.events import (
     ANSWER_PREFIX,
@@ -32,8 +32,6 @@ from mlxgpt.tui.widgets.plot import Canvas, Scale
 if TYPE_CHECKING:
     from mlxgpt.training.job import Result
 
-_SECONDS_PER_REDRAW = 0.2
-_SECONDS_PER_LINE = 5.0
 _ENDINGS = {
     "done": "Finished",
     "target": "Reached the target loss",
@@ -97,10 +95,9 @@ class ProgressDisplay:
             self._live.update(_bar(event.fraction, figures))
             self._live.start()
             self._live.refresh()
-            self._next_update = time.monotonic() + _SECONDS_PER_REDRAW
         else:
             self._console.print(figures, soft_wrap=True)
-            self._next_update = time.monotonic() + _SECONDS_PER_LINE
+        self._next_update = time.monotonic() + seconds_between_updates(self._console.is_interactive)
 
     def _print_curve(self) -> None:
         series, name = self._history.series, self._history.main_series

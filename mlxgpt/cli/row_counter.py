@@ -3,11 +3,8 @@
 import time
 from typing import Self
 
-from mlxgpt.cli.output import stderr
+from mlxgpt.cli.output import seconds_between_updates, stderr
 from mlxgpt.terminal import format_duration
-
-_SECONDS_PER_REDRAW = 0.2
-_SECONDS_PER_LINE = 5.0
 
 
 class RowCounter:
@@ -33,7 +30,7 @@ class RowCounter:
         (reached, at), self._previous = self._previous or self._first, (done, now)
         if now < self._next_update:
             return
-        self._next_update = now + (_SECONDS_PER_REDRAW if stderr.is_terminal else _SECONDS_PER_LINE)
+        self._next_update = now + seconds_between_updates(stderr.is_terminal)
         line = f"{self._unit} {done:,}/{total:,}"
         if reached > before and at - started > 1:
             rate = (reached - before) / (at - started)
