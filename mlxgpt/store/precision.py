@@ -50,7 +50,7 @@ def settle(
         dequantize(network)
     network.eval()
     if not lazy:
-        read_in(network, unread, "Use --bits 4, or a smaller model.")
+        read_in(network, unread)
 
 
 def _suitable_dtype(network: Network) -> mx.Dtype:
@@ -81,7 +81,7 @@ def prefer_float16(network: Network, start_ids: list[int]) -> None:
     hidden = mx.stack(trace.hidden)
     if hidden.dtype == mx.bfloat16 and mx.all(mx.abs(hidden) < _LARGEST_FOR_FLOAT16):
         network.set_dtype(mx.float16)
-        read_in(network, {}, "")
+        read_in(network, {})
 
 
 def _by_module(network: Network) -> Unread:
@@ -103,7 +103,7 @@ def _is_better_dequantized(network: Network) -> bool:
     return 4 * network.architecture.parameters < machine.memory_limit() // 2
 
 
-def read_in(network: Network, unread: Unread, advice: str) -> None:
+def read_in(network: Network, unread: Unread) -> None:
     """A piece at a time, so that the stored copy and the converted one never both exist whole.
 
     Each piece is read before it is converted: macOS ends GPU work that waits on a slow drive.
@@ -113,7 +113,7 @@ def read_in(network: Network, unread: Unread, advice: str) -> None:
     if (needed := sum(sizes.values())) > limit:
         raise InputError(
             f"The weights take {format_bytes(needed)}, and this machine has room for "
-            f"{format_bytes(limit)}. {advice}"
+            f"{format_bytes(limit)}. Use --bits 4, or a smaller model."
         )
     stored = {path: sum(tensor.nbytes for tensor in unread.get(path, ())) for path in groups}
     for paths in _pieces({path: max(sizes[path], stored[path]) for path in groups}):
