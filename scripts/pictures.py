@@ -102,6 +102,7 @@ async def cafe_tour(app: MlxgptApp, pilot: Pilot[None]) -> None:
     """From a table to a corrected model."""
     Path("cafe.csv").write_text(CAFE, encoding="utf-8")
     app.theme = LIGHT.name
+    await pilot.pause(1)  # A screen that opens at once keeps a strip of the old theme.
     app.action_new("finetune")
     await pilot.pause(2)
     app.screen.query_one("#flags", Input).value = "--final-answers 12"
