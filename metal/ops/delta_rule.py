@@ -173,4 +173,5 @@ def _mlx_trains_in_chunks() -> bool:
 
 def timing_cases(batch: int) -> list[Case]:
     training, reading = (DeltaRule(mx.bfloat16, TIMED_SPEC, state) for state in (False, True))
-    return [Case(training, batch), Case(reading, 4, 512)]
+    # With more rows, the composed ops that it is timed beside would need tens of gigabytes.
+    return [Case(training, min(batch, 16)), Case(reading, 4, 512)]
