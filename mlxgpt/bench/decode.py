@@ -71,7 +71,7 @@ def compare(case: Case, sides: Sequence[Side], repeats: int) -> Iterator[Measure
     name = case.shape + f", {case.bits}-bit" * bool(case.bits)
     name += f", our cache in {case.kv_bits} bits" * bool(case.kv_bits)
     decoding, reading = np.array(reported(one_stream, sides, repeats)).transpose(2, 0, 1).tolist()
-    cost = decoding_cost(arch, case.bits, length + _TOKENS // 2)
+    cost = decoding_cost(arch, case.bits, length + _TOKENS // 2, kv_bits=case.kv_bits)
     yield row(f"Decode after {length:,} tokens, {name}", "tokens/s", decoding, cost=cost)
     if length > _SHORT:
         cost = reading_cost(arch, case.bits, length)

@@ -48,13 +48,15 @@ def reading_cost(arch: Architecture, bits: int | None, tokens: int) -> Cost:
     return Cost(flop, _weight_bytes(arch.block_parameters, bits) / tokens)
 
 
-def decoding_cost(arch: Architecture, bits: int | None, keys: int, rows: int = 1) -> Cost:
+def decoding_cost(
+    arch: Architecture, bits: int | None, keys: int, rows: int = 1, kv_bits: int | None = None
+) -> Cost:
     """As if all rows chose the same experts."""
     cached = sum(
         2 * spec.kv_heads * spec.head_dim * min(keys, spec.window or keys)
         for spec in arch.attention_layers().values()
     )
-    read = _weight_bytes(arch.active_parameters, bits) / rows + _weight_bytes(cached, None)
+    read = _weight_bytes(arch.active_parameters, bits) / rows + _weight_bytes(cached, kv_bits)
     return Cost(2 * arch.active_parameters + _mixing_flop(arch, keys), read)
 
 
