@@ -24,7 +24,8 @@ def training_seconds(
     limits = [60 * settings.minutes] if settings.minutes else []
     if settings.steps:
         # In forward passes: that one, one for the activations' gradients, and one for the weights'.
-        passes = 2 + memory.trainable_parameters / memory.parameters + memory.checkpointing
+        passes = 2 + memory.trainable_parameters / memory.parameters
+        passes += memory.recomputed_blocks / model.layers
         flop = 2 * passes * model.active_parameters * tokens_per_step
         step = flop / (_SHARE_OF_PEAK * peak_flop_rate())
         limits.append(

@@ -20,8 +20,9 @@ from mlxgpt.model.attention import Attention
 from mlxgpt.model.cache import Cache, LayerCache, Step
 from mlxgpt.model.linear import Embedding, Linear, rows_of, split_evenly
 from mlxgpt.model.mlp import MLP, MixtureOfExperts
-from mlxgpt.model.network import Network, Pass, Trace, TrainingMode, drop, recomputed
+from mlxgpt.model.network import Network, Pass, Trace, TrainingMode, drop
 from mlxgpt.model.norm import Norm
+from mlxgpt.model.recompute import recomputed
 from mlxgpt.model.recurrent import GatedDeltaNet, ShortConv
 
 # The residual stream, and an update that is yet to be added to it, by the next norm's kernel.
@@ -88,7 +89,7 @@ class Block(nn.Module):
             own = replace(shared, keys=dict(keys))
             return self(own, *inputs), own.keys.get(self.layer)
 
-        (x, update), new_keys = recomputed(self, forward)(dict(shared.keys), stream, layer_input)
+        (x, update), new_keys = recomputed(forward, self)(dict(shared.keys), stream, layer_input)
         if new_keys:
             shared.keys[self.layer] = new_keys
         return x, update
@@ -182,9 +183,7 @@ class GPT(Network):
         if trace:
             trace.hidden.append(embedded)
         for block, layer_input in zip(self.blocks, layer_inputs, strict=True):
-            if block.layer == len(self.blocks) - shared.mode.spared_blocks:
-                shared = replace(shared, mode=replace(shared.mode, checkpointing=False))
-            forward = block.checkpointed if shared.mode.checkpointing else block
+            forward = block.checkpointed if block.layer < shared.mode.recomputed_blocks else block
             x, update = stream = forward(shared, stream, layer_input)
             if trace:
                 trace.hidden.append((x if update is None else x + update).reshape(embedded.shape))

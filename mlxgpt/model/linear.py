@@ -15,7 +15,9 @@ import mlx.nn as nn
 from mlxgpt.device import machine
 
 # Metal's quantized products keep up with its plain ones. Elsewhere they are several times slower.
-FEWEST_ROWS_TO_EXPAND = {"cpu": 5, "cuda": 192, "metal": math.inf}
+_FEWEST_ROWS_TO_EXPAND = {"cpu": 5, "cuda": 192}
+# On CUDA, a large vocabulary's head would take gigabytes to save a few hundredths of a step.
+_MOST_OUTPUTS_EXPANDED = {"cpu": math.inf, "cuda": 2**16, "metal": 0}
 _LARGEST_NVFP4 = 6 * 448  # A global scale is the value that this stands for.
 
 
@@ -74,7 +76,7 @@ class QuantizedExpertBank(ExpertBank):
         self.freeze()
 
     def _product(self, x: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
-        if is_sorted and is_better_expanded(x):
+        if is_sorted and is_better_expanded(self, x):
             return expanded_product(
                 self, x, lambda x, bank: gathered_product(x, bank, indices, True)
             )
@@ -126,9 +128,15 @@ class JoinedExpertBank(Joined, ExpertBank):
         return mx.concatenate([piece(x, indices, is_sorted) for piece in self.pieces], axis=-1)
 
 
-def is_better_expanded(x: mx.array) -> bool:
-    """Whether `x` has so many rows that dequantizing a matrix for it is quicker."""
-    return x.size >= FEWEST_ROWS_TO_EXPAND[machine.backend()] * x.shape[-1]
+def may_expand(layer: nn.Module) -> bool:
+    """Whether this layer's products ever dequantize its matrix."""
+    most = _MOST_OUTPUTS_EXPANDED[machine.backend()]
+    return "scales" in layer and layer.weight.shape[-2] <= most
+
+
+def is_better_expanded(layer: nn.Module, x: mx.array) -> bool:
+    """Whether `x` has so many rows that dequantizing the matrix for it is quicker."""
+    return may_expand(layer) and x.size >= _FEWEST_ROWS_TO_EXPAND[machine.backend()] * x.shape[-1]
 
 
 def expanded_product(

@@ -11,6 +11,7 @@ from mlx.utils import tree_map
 
 from mlxgpt.device import cpu_math, machine
 from mlxgpt.model.network import Network, flattened
+from mlxgpt.model.recompute import after
 
 LOGITS_PER_CHUNK = 2**26
 
@@ -148,9 +149,3 @@ def row_chunks(network: Network, count: int, tables: int = 1) -> Iterator[slice]
     """`tables` is how many arrays the size of a chunk's logits the caller holds at once."""
     size = max(chunk_rows(network.architecture.vocab_size) // tables, 1)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def after(x: mx.array, *earlier: mx.array) -> mx.array:
-    """`x`, held back until `earlier` is done; MLX would otherwise start every chunk at once."""
-    held: mx.array = mx.depends(x, list(earlier)) if earlier else x
-    return held

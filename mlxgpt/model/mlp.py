@@ -11,8 +11,8 @@ from mlxgpt.architecture import Architecture, DenseSpec, ExpertsSpec
 from mlxgpt.model.activations import activate
 from mlxgpt.model.linear import ExpertBank, Linear, Router
 from mlxgpt.model.lora_layers import before_rescaling
-from mlxgpt.model.network import recomputed
 from mlxgpt.model.norm import Norm
+from mlxgpt.model.recompute import recomputed
 
 # From this many choices on, they are sorted by expert, so that each expert is read only once.
 _FEWEST_SORTED = 64
@@ -33,7 +33,7 @@ class MLP(nn.Module):
             return down(activate(up, self.spec.activation, self.spec.gated))
 
         is_lean = self.training and self.spec.recomputes_gate
-        return rescale((recomputed(self.down, finish) if is_lean else finish)(self.up(x)))
+        return rescale((recomputed(finish, self.down) if is_lean else finish)(self.up(x)))
 
 
 class MixtureOfExperts(nn.Module):
@@ -112,12 +112,12 @@ class Experts(nn.Module):
             hidden = hidden if scales is None else hidden * scales
             return self.down(hidden, experts, sorted_indices=True)
 
-        lean: Callable[..., Any] = recomputed if self.training else lambda _, forward: forward
-        up, scales = lean(self.up, begin)(x), weights.flatten()[order][:, None, None]
+        lean: Callable[..., Any] = recomputed if self.training else lambda forward, _: forward
+        up, scales = lean(begin, self.up)(x), weights.flatten()[order][:, None, None]
         if spec.bias:
-            results = lean(self.down, finish)(up) * scales
+            results = lean(finish, self.down)(up) * scales
         else:  # Weighing first gives the same sum, and its gradient needs no expert's result.
-            results = lean(self.down, finish)(up, scales)
+            results = lean(finish, self.down)(up, scales)
         return cast(mx.array, _collect(results.squeeze(1), tokens, places))
 
 

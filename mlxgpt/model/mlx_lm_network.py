@@ -22,8 +22,9 @@ from mlxgpt.files import read_json
 from mlxgpt.metal import Positions, Tree
 from mlxgpt.model.linear import EMBEDDING, Embedding, matrix_shape
 from mlxgpt.model.lora_layers import unadapted
-from mlxgpt.model.network import Network, Trace, flattened, intercepted, recomputed
+from mlxgpt.model.network import Network, Trace, flattened, intercepted
 from mlxgpt.model.projections import matrix_layers
+from mlxgpt.model.recompute import recomputed
 
 _PROBE = 32  # Tokens in a pass that is traced to see how the model works.
 _UNSTATED_CONTEXT = 2**15  # A recurrent model has no limit of its own.
@@ -116,9 +117,9 @@ class MlxLmNetwork(Network):
                 "the states of its layers or take packed examples."
             )
         with ExitStack() as stack:
-            if self.training and self.training_mode.checkpointing:
+            if self.training:
                 # A looped model calls its blocks' parts itself, and keeps their activations.
-                count = len(self.blocks) - self.training_mode.spared_blocks
+                count = self.training_mode.recomputed_blocks
                 for block in (block for block in self.blocks[:count] if callable(block)):
                     stack.enter_context(intercepted(block, "__call__", _recompute(block)))
             return self._listen(ids, cache)[0]
@@ -201,7 +202,7 @@ def _recompute(block: nn.Module) -> Callable[..., Any]:
         # could hide arrays from the checkpoint, so a block that takes one keeps its activations.
         leaves = flattened([args, options]).values()
         is_plain = all(isinstance(leaf, mx.array | int | float | str | None) for leaf in leaves)
-        return (recomputed(block, forward) if is_plain else forward)(*args, **options)
+        return (recomputed(forward, block) if is_plain else forward)(*args, **options)
 
     return handler
 

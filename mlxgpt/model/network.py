@@ -1,7 +1,7 @@
 """What training and generation need of a network, be it ours or another library's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -73,8 +73,7 @@ class TrainingMode:
     dropout: float = 0.0
     attention_dropout: float = 0.0
     layer_drop: float = 0.0
-    checkpointing: bool = False
-    spared_blocks: int = 0  # The last ones, which keep their activations in spite of that.
+    recomputed_blocks: int = 0  # The first ones, which keep no activations.
 
 
 class Dropout(NamedTuple):
@@ -180,25 +179,6 @@ class Network(nn.Module):
 def compiled_for(network: Network, function: machine.Function) -> machine.Function:
     """A loop over tokens makes a graph that would take minutes to compile, for every shape."""
     return function if network.loops_over_tokens else machine.compiled(function)
-
-
-def recomputed(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """One use of `forward`, run again in the backward pass in place of keeping its activations.
-
-    Only the module's weights and the call's arguments get gradients; what `forward` closes over
-    does not.
-    """
-    key, has_run = present_key(), False
-
-    def repeatable(*args: Any, **options: Any) -> Any:
-        nonlocal has_run
-        # The second run must draw the first one's dropout masks.
-        with drawing_from(key) if has_run else nullcontext():
-            has_run = True
-            return forward(*args, **options)
-
-    checkpointed: Callable[..., Any] = nn.utils.checkpoint(module, repeatable)
-    return checkpointed
 
 
 @contextmanager

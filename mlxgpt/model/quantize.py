@@ -53,7 +53,7 @@ class _Embedding(nn.QuantizedEmbedding):
 
 
 def _product(layer: nn.Module, x: mx.array) -> mx.array:
-    if is_better_expanded(x):
+    if is_better_expanded(layer, x):
         return expanded_product(layer, x, lambda x, matrix: x @ matrix.T)
     stored = layer.weight, layer.scales, layer.get("biases")
     return mx.quantized_matmul(x, *stored, True, layer.group_size, layer.bits, layer.mode)

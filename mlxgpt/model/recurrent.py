@@ -12,6 +12,7 @@ from mlxgpt.model.cache import Arrays, LayerCache, RecurrentState
 from mlxgpt.model.linear import Linear
 from mlxgpt.model.network import Pass, TrainingMode
 from mlxgpt.model.norm import Norm
+from mlxgpt.model.recompute import recomputed
 
 
 class Recurrent(nn.Module):
@@ -101,7 +102,7 @@ class GatedDeltaNet(Recurrent):
             return metal.gated_delta(x, named, lineage, self.spec, self.norm.eps)[0]
 
         # What lies between the two products is larger than both, and cheap to make again.
-        forward = mixed if mode.checkpointing else mx.checkpoint(mixed)
+        forward = mixed if self.layer < mode.recomputed_blocks else recomputed(mixed)
         return forward(projected, *self._weights())
 
     def _weights(self) -> metal.DeltaWeights:

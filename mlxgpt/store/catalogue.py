@@ -88,7 +88,7 @@ def memory_needed(stored_bytes: int, bits: int) -> tuple[int, int]:
     """For chat and for tuning. A run's own plan is exact, but needs the model's config."""
     is_quantized = bits < 16
     weights = stored_bytes * (1 if is_quantized else 8 * machine.compute_dtype().size / bits)
-    return round(1.05 * weights + 0.5e9), round(1.25 * weights + 2e9)
+    return round(1.05 * weights + 0.5e9), round(1.25 * weights + 2.2e9)
 
 
 def _downloaded() -> Iterator[tuple[str, int, int]]:

@@ -15,8 +15,9 @@ from mlxgpt.infer.likelihoods import continuation
 from mlxgpt.infer.runner import runner_in_training
 from mlxgpt.infer.scoring import Feed, scored_states
 from mlxgpt.metal import forward_only
-from mlxgpt.model.loss import after, chunked_loss, row_chunks
+from mlxgpt.model.loss import chunked_loss, row_chunks
 from mlxgpt.model.network import Network, Tensors
+from mlxgpt.model.recompute import after
 from mlxgpt.settings.finetune import FinetuneSettings
 from mlxgpt.store.bundle import Bundle
 from mlxgpt.training.likelihoods import answers_in

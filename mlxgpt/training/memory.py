@@ -12,7 +12,7 @@ from mlxgpt.data.tokens.batch import Batches, Packing
 from mlxgpt.device import machine
 from mlxgpt.errors import InputError
 from mlxgpt.integers import ceil_div
-from mlxgpt.model.linear import FEWEST_ROWS_TO_EXPAND, matrix_shape
+from mlxgpt.model.linear import matrix_shape, may_expand
 from mlxgpt.model.lora_layers import kept_for_magnitudes
 from mlxgpt.model.loss import chunk_rows
 from mlxgpt.model.network import Network, flattened
@@ -25,7 +25,9 @@ from mlxgpt.training.optimizer import Optimizer
 from mlxgpt.training.stacks import plan_stacks, trained_weights
 
 _USABLE_SHARE = 0.85  # The estimate is only so good, and the buffer cache needs room too.
-_QUEUED_BYTES = 500 * 10**6
+_QUEUED_SHARE = 0.2  # Work queued ahead of a GPU holds its buffers too.
+# What MLX hands over at once can pass any limit, and it hands CUDA far more.
+_OVERSHOOT_BYTES = {"cpu": 0, "metal": 500 * 10**6, "cuda": 1500 * 10**6}
 _MOST_MICRO_BATCH_TOKENS = 2**14  # Fills any GPU; more would only take memory.
 # A few seconds on the slowest Apple GPU; macOS ends work that holds the GPU for much longer.
 _MOST_MICRO_BATCH_FLOP = 8e12
@@ -36,11 +38,10 @@ class MemoryPlan:
     parameters: int
     trainable_parameters: int
     estimated_bytes: int
-    working_bytes: int  # The part that is not weights or optimizer state.
+    working_bytes: int  # The part that is not weights, optimizer state or overshoot.
     limit_bytes: int
     micro_batch_tokens: int
-    checkpointing: bool
-    spared_blocks: int  # The last ones, for which there is room without checkpointing.
+    recomputed_blocks: int  # The first ones. There is room for the activations of the rest.
     notes: tuple[str, ...]  # What was changed to make it fit.
 
 
@@ -77,8 +78,11 @@ def plan_memory(
     layers, notes = len(costs.backward_layers), []
     spared = 0 if settings.checkpointing else layers
 
+    def working(count: int) -> int:
+        return costs.working(count * length, spared, accumulates=count < rows or ranks > 1)
+
     def needed(count: int) -> int:
-        return costs.total(count * length, spared, accumulates=count < rows or ranks > 1)
+        return costs.total(working(count))
 
     while settings.checkpointing is None and spared and needed(1) > _USABLE_SHARE * limit:
         spared -= 1
@@ -117,11 +121,10 @@ def plan_memory(
         parameters=max(network.architecture.parameters, costs.trained),
         trainable_parameters=costs.trained,
         estimated_bytes=needed(micro_batch_rows),
-        working_bytes=needed(micro_batch_rows) - costs.frozen - costs.state,
+        working_bytes=working(micro_batch_rows),
         limit_bytes=limit,
         micro_batch_tokens=micro_batch_rows * length,
-        checkpointing=spared < layers,
-        spared_blocks=spared if spared < layers else 0,
+        recomputed_blocks=network.architecture.layers - spared if spared < layers else 0,
         notes=tuple(notes),
     )
 
@@ -143,7 +146,7 @@ def longest_row(network: Network, settings: RunSettings, least: int, wanted: int
     def fits(length: int, checkpointing: bool) -> bool:
         costs = _Costs(network, settings, length, "tree")
         spared = 0 if checkpointing else len(costs.backward_layers)
-        needed = costs.total(length, spared, accumulates=True)
+        needed = costs.total(costs.working(length, spared, accumulates=True))
         return needed <= _USABLE_SHARE * machine.memory_limit()
 
     checkpointing = settings.checkpointing
@@ -180,12 +183,9 @@ class _Costs:
         optimizer = Optimizer(settings, stacks, {})
         everything = flattened(network.parameters()).items()
         self.frozen = sum(x.nbytes for name, x in everything if name not in weights)
-        quantized = (
-            layer for block in network.blocks for layer in block.modules() if "scales" in layer
-        )
-        largest = max((math.prod(matrix_shape(layer)) for layer in quantized), default=0)
-        expands = FEWEST_ROWS_TO_EXPAND[machine.backend()] < math.inf
-        self.expanded = 2 * self.entry * largest * expands  # One in use, and the next being made.
+        layers = (one for part in (*network.blocks, network.head_module) for one in part.modules())
+        largest = max(map(math.prod, map(matrix_shape, filter(may_expand, layers))), default=0)
+        self.expanded = 2 * self.entry * largest  # One in use, and the next being made.
         self.trained = sum(stack.size for stack in stacks)
         self.state = sum(4 * stack.size * len(optimizer.slots(stack)) for stack in stacks)
         self.largest_stack = max((stack.size for stack in stacks), default=0)
@@ -198,15 +198,17 @@ class _Costs:
         self.for_magnitudes = max(map(kept_for_magnitudes, network.blocks))
         self.traced_per_block = network.traced_bytes_per_token(length) / self.arch.layers
 
-    def total(self, tokens: int, spared: int, accumulates: bool) -> int:
+    def total(self, working: int) -> int:
+        overshoot = min(working, _OVERSHOOT_BYTES[machine.backend()])
+        return self.frozen + self.state + working + overshoot
+
+    def working(self, tokens: int, spared: int, accumulates: bool) -> int:
         """All but the last `spared` blocks are recomputed."""
         copies = (self.entry < 4) * self.entry * self.trained + accumulates * 4 * self.trained
         backward = self._activations(tokens, spared) + self._head(tokens) + self.expanded
         update = 2 * self.entry * self.trained + 12 * self.largest_stack
-        working = copies + max(backward, update)
-        if machine.backend() != "cpu":  # Work queued ahead of a GPU holds its buffers too.
-            working += 0.2 * working + min(working, _QUEUED_BYTES)
-        return int(self.frozen + self.state + working)
+        queued = _QUEUED_SHARE * (machine.backend() != "cpu")
+        return int((1 + queued) * (copies + max(backward, update)))
 
     def _activations(self, tokens: int, spared: int) -> float:
         arch = self.arch
@@ -221,8 +223,7 @@ class _Costs:
             blocks.append(max(rest + sum(spec.kept_per_token(work) for spec in specs), least))
             backward.append(max(rest + sum(s.backward_per_token(work) for s in specs), least))
         recomputed = len(blocks) - spared
-        # MLX may begin to make a block again before it is done with the spared ones.
-        made_again = max(blocks[:recomputed], default=0)
+        made_again = max(blocks[:recomputed], default=0)  # Buffers are freed a little late.
         kept = 2 * arch.width * recomputed + sum(blocks[recomputed:]) + made_again
         return self.entry * tokens * (kept + max(backward))
 

@@ -50,8 +50,7 @@ class Stepper:
             settings.dropout or 0.0,
             settings.attention_dropout,
             settings.layer_drop,
-            plan.checkpointing,
-            plan.spared_blocks,
+            plan.recomputed_blocks,
         )
         self.state = TrainingState(network, settings, rate_scales or {})
         self.micro_batcher = MicroBatcher(network.architecture, plan, cluster)

@@ -97,7 +97,7 @@ def test_checkpointing_keeps_the_gradients(pair):
         return np.concatenate([np.ravel(g) for _, g in tree_flatten(loss()[1])])
 
     plain = gradient()
-    network.training_mode = TrainingMode(checkpointing=True, spared_blocks=1)
+    network.training_mode = TrainingMode(recomputed_blocks=len(network.blocks) - 1)
     assert_close(gradient() / np.abs(plain).max(), plain / np.abs(plain).max())
 
 

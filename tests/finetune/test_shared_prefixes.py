@@ -127,7 +127,9 @@ def test_shared_prefixes_give_the_loss_and_gradients_of_lone_examples(shape, che
 
     wanted_loss, wanted = nn.value_and_grad(network, alone)()
     feed = feed_of(fill_forests([examples], (1, 64)))
-    network.train().training_mode = TrainingMode(checkpointing=checkpointing)
+    network.train().training_mode = TrainingMode(
+        recomputed_blocks=checkpointing * len(network.blocks)
+    )
     objective = NextToken(FinetuneSettings())
     (loss, _), found = nn.value_and_grad(network, objective.loss)(network, feed, mx.array(1.0))
     assert float(loss) == pytest.approx(float(wanted_loss), rel=TOLERANCE)

@@ -48,7 +48,7 @@ def losses_of_training(choice, dtype, mode, documents):
     ("dtype", "mode", "packed"),
     [
         (mx.float32, TrainingMode(), True),
-        (mx.float32, TrainingMode(dropout=0.1, attention_dropout=0.1, checkpointing=True), False),
+        (mx.float32, TrainingMode(dropout=0.1, attention_dropout=0.1, recomputed_blocks=2), False),
         (mx.bfloat16, TrainingMode(), True),
     ],
 )

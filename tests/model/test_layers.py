@@ -40,12 +40,13 @@ def assert_alike(found, wanted):
 
 
 @every_shape
-@pytest.mark.parametrize(("checkpointing", "spared"), [(False, 0), (True, 0), (True, 1)])
-def test_packed_training_gives_the_gradients_of_examples_taken_alone(shape, checkpointing, spared):
+@pytest.mark.parametrize("spared", [None, 0, 1])
+def test_packed_training_gives_the_gradients_of_examples_taken_alone(shape, spared):
     network = tiny_network(shape)
     wanted = loss_and_gradients(network, is_packed=False)  # By MLX's own derivatives.
     network.train()
-    network.training_mode = TrainingMode(checkpointing=checkpointing, spared_blocks=spared)
+    if spared is not None:
+        network.training_mode = TrainingMode(recomputed_blocks=len(network.blocks) - spared)
     assert_alike(loss_and_gradients(network, is_packed=True), wanted)
     idle = [name for name, gradient in wanted.items() if not gradient.any()]
     assert all(name.endswith("choice_bias") for name in idle)

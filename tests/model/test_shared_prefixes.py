@@ -37,7 +37,7 @@ def test_every_kind_of_layer(shape):
 @pytest.mark.parametrize("shape", ["delta", "conv"])
 def test_nested_forks_with_checkpointing(shape):
     network = tiny_network(shape).train()
-    network.training_mode = TrainingMode(checkpointing=True)
+    network.training_mode = TrainingMode(recomputed_blocks=len(network.blocks))
     assert_trains_as_unshared(network, nested_parents(MOST_OPEN_FORKS, stretch=8))
 
 

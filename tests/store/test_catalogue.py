@@ -63,12 +63,13 @@ def test_suggests_one_that_leaves_room(hub, monkeypatch, backend, gigabytes, sug
 
 
 @pytest.mark.parametrize("shape", ["Qwen3.5-0.8B", "LFM2.5-1.2B", "Gemma 4 E2B", "Qwen3.5-9B"])
-def test_a_model_that_is_said_to_fit_is_not_refused_by_its_plan(shape, monkeypatch):
+def test_a_model_that_is_said_to_fit_a_mac_is_not_refused_by_its_plan(shape, monkeypatch):
     network = GPT(architecture := architecture_of(shape))
     quantize(network, 4)
     settings = FinetuneSettings(rank=16, alpha=16, lora_dropout=0, precision="bfloat16")
     prepare_tuning(network, settings)
     _, needed = memory_needed(architecture.parameters * 4.5 / 8, 4)
+    monkeypatch.setattr(machine, "backend", lambda: "metal")
     monkeypatch.setattr(machine, "memory_limit", lambda: needed)
     plan = plan_memory(network, settings.with_defaults(optimizer="adamw"), (4, 1024))
     assert needed / 3 < plan.estimated_bytes <= needed

@@ -112,7 +112,7 @@ def _attached(network):
 
 def _gradients(network, checkpointing):
     Adapters(network.freeze().train()).attach(Adapters(network).active, trainable=True)
-    network.training_mode = TrainingMode(checkpointing=checkpointing)
+    network.training_mode = TrainingMode(recomputed_blocks=checkpointing * len(network.blocks))
 
     def loss():
         logits = network.head(network(mx.array([IDS])))[0, :-1]

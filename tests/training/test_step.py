@@ -6,12 +6,16 @@ import numpy as np
 import pytest
 from support.training import TINY, assert_same_weights, train_tiny
 
+from mlxgpt.bench.finetune_trainers import Work, time_ours
+from mlxgpt.bench.models import write_random_model
+from mlxgpt.bench.shapes import CONFIGS
 from mlxgpt.data.tokens.batch import UNSCORED, Batch
 from mlxgpt.data.tokens.windows import Part, Windows
 from mlxgpt.device import machine
 from mlxgpt.jobs import scratch_defaults
 from mlxgpt.jobs.scratch import new_network
 from mlxgpt.settings.run import RunSettings, TrainSettings
+from mlxgpt.store.hf_config import read_architecture
 from mlxgpt.training import schedule
 from mlxgpt.training.cluster import Cluster
 from mlxgpt.training.job import completed
@@ -110,13 +114,13 @@ def test_a_step_that_does_not_fit_is_split_and_then_recomputed(monkeypatch):
 
     roomy = plan(10**12)
     split = plan(roomy.estimated_bytes // 3)
-    assert not roomy.notes and "split" in split.notes[0] and not split.checkpointing
+    assert not roomy.notes and "split" in split.notes[0] and not split.recomputed_blocks
     assert split.estimated_bytes < split.limit_bytes
     one_row = plan_memory(network, settings.model_copy(update={"accumulate": 16}), (16, 256))
     tight, tighter = (plan(int(share * one_row.estimated_bytes)) for share in (1, 0.7))
-    assert tight.checkpointing and 0 < tighter.spared_blocks < tight.spared_blocks < 12
+    assert 0 < tight.recomputed_blocks < tighter.recomputed_blocks < 12
     assert tighter.estimated_bytes < tighter.limit_bytes
-    assert f"{12 - tight.spared_blocks} of the 12 blocks" in tight.notes[0]
+    assert f"{tight.recomputed_blocks} of the 12 blocks" in tight.notes[0]
 
 
 def test_recomputing_some_blocks_brings_a_step_within_the_limit(monkeypatch):
@@ -136,8 +140,19 @@ def test_recomputing_some_blocks_brings_a_step_within_the_limit(monkeypatch):
     # MLX's thread may free a buffer late, which can only raise a peak.
     tries = [peak_and_plan(int(0.8 * roomy.estimated_bytes)) for _ in range(3)]
     part, tight = min(peak for peak, _ in tries), tries[0][1]
-    assert 0 < tight.spared_blocks < 12
+    assert 0 < tight.recomputed_blocks < 12
     assert part < 0.85 * whole and part < tight.limit_bytes
+
+
+@pytest.mark.parametrize(("checkpointing", "bits"), [(False, None), (True, None), (True, 4)])
+def test_the_plan_for_lora_is_near_its_peak(checkpointing, bits, tmp_path):
+    sizes = {"num_hidden_layers": 12, "hidden_size": 320, "intermediate_size": 1024}
+    config = CONFIGS["SmolLM2-135M"] | sizes | {"vocab_size": 2048}
+    model = write_random_model(tmp_path, read_architecture(config, "small"), bits)
+    work = Work(model, [(list(range(3, 259)), 128)], 1, repeats=0, checkpointing=checkpointing)
+    tries = [time_ours(work) for _ in range(3)]
+    least = min(one.peak_bytes - one.weight_bytes for one in tries)
+    assert tries[0].estimated_bytes - tries[0].weight_bytes == pytest.approx(least, rel=0.25)
 
 
 def test_passes_on_metal_stay_short_for_the_watchdog(monkeypatch):
