@@ -61,7 +61,8 @@ def load(
 
     The options are `checkpoint`, `adapter`, `bits` and `dtype`. `draft` names a smaller model with
     the same tokenizer, whose drafts speed up generation without changing it. `kernels` holds for
-    this model alone. `kv_bits` stores generation's keys and values in 4 or 8 bits.
+    this model alone. `kv_bits` stores generation's keys and values in 4 or 8 bits, and losses and
+    likelihoods are then those of such a cache.
     """
     from mlxgpt.store.open import open_model
     from mlxgpt.store.precision import prefer_float16
@@ -242,7 +243,7 @@ class Model(Inspector):
             raise InputError("Give a list of texts to embed.")
         bundle, runner = self._choose(adapter)
         rows = [prompts.fitted(bundle, prompts.encode(bundle, text, raw=True)) for text in texts]
-        return embed(runner.network, rows)
+        return embed(runner.network.with_kv_bits(None), rows)  # Rounding would save nothing.
 
     def evaluate(
         self,

@@ -104,12 +104,12 @@ class CachedRunner:
     def __init__(
         self, network: Network, kv_bits: int | None = None, weights_change: bool = False
     ) -> None:
-        self.network, self._kv_bits = network, kv_bits
+        self.network = network = network.with_kv_bits(kv_bits)
         self.fixed_shapes = backend() != "cpu"
         if self.fixed_shapes and not weights_change:
             streamline(network)
         inputs = network.state if weights_change else None
-        self._compiled_step = compiled(partial(_step_logits, network, kv_bits), inputs)
+        self._compiled_step = compiled(partial(_step_logits, network), inputs)
         # On CUDA a pass costs its launches. Elsewhere, arithmetic soon outweighs reading weights,
         # unless each expert gets only a few of the tokens.
         arch, on_cuda = network.architecture, backend() == "cuda"
@@ -119,7 +119,7 @@ class CachedRunner:
         self.pass_padding = padding if self.new_cache().reach else 0
 
     def new_cache(self) -> Cache:
-        return _new_cache(self.network, self._kv_bits)
+        return _new_cache(self.network)
 
     def read(self, cache: Cache, ids: Sequence[int]) -> None:
         (start,), width = cache.lengths, len(ids)
@@ -186,14 +186,13 @@ class CachedRunner:
         return hidden
 
 
-def _new_cache(network: Network, kv_bits: int | None) -> Cache:
+def _new_cache(network: Network) -> Cache:
     cache: Cache = network.new_cache()
-    return cache if kv_bits is None else quantized(cache, kv_bits)
+    return cache if network.kv_bits is None else quantized(cache, network.kv_bits)
 
 
 def _step_logits(
     network: Network,
-    kv_bits: int | None,
     ids: mx.array,
     lengths: mx.array,
     in_window: mx.array | None,
@@ -201,7 +200,7 @@ def _step_logits(
     is_marked: bool,
 ) -> tuple[mx.array, list[Arrays], RecurrentInputs]:
     """A pure function of the caches' arrays, so that it can be compiled."""
-    layers = _new_cache(network, kv_bits).layers
+    layers = _new_cache(network).layers
     for layer, own in zip(layers, arrays, strict=True):
         layer.arrays = own
     step = Step(layers, lengths, ids.shape[1], in_window)

@@ -12,6 +12,7 @@ from mlxgpt.model.cache import KeyValueCache, LayerCache
 from mlxgpt.model.linear import Linear
 from mlxgpt.model.network import Pass
 from mlxgpt.model.norm import Norm
+from mlxgpt.model.quantized_cache import rounded
 
 
 class Attention(nn.Module):
@@ -42,6 +43,8 @@ class Attention(nn.Module):
         projected, gate = self._without_gate(mx.unflatten(self.qkv(x), 0, shared.shape))
         if spec.kv_from is None:
             source, (q, k, v) = self.layer, self._split(projected, shared.positions)
+            if shared.kv_bits and not spec.window:
+                k, v = rounded(k, shared.kv_bits), rounded(v, shared.kv_bits)
         else:
             source, q = spec.kv_from, self._queries(projected, shared.positions)
             k, v = shared.keys[source]

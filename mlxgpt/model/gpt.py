@@ -168,8 +168,9 @@ class GPT(Network):
             positions = 0 if cache is None else cache.lengths
         mode = self.training_mode if self.training else TrainingMode()
         seeds = metal.new_seeds(2 * len(self.blocks) + 1) if mode.dropout else ()
+        bits = self.kv_bits if cache is None else None  # A cache does its own rounding.
         shared = Pass(
-            ids.shape, positions, documents, tree, lineage, cache, trace, mode, seeds, wanted
+            ids.shape, positions, documents, tree, lineage, cache, trace, mode, seeds, wanted, bits
         )
         with metal.forward_only(cache is not None):
             return self._run(ids, self._embed(ids, positions), shared)

@@ -1,9 +1,10 @@
 """What training and generation need of a network, be it ours or another library's."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Self, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -95,6 +96,7 @@ class Pass:
     mode: TrainingMode
     seeds: Sequence[mx.array]  # For dropout: the embedding's, then two for each block.
     wanted: mx.array | None = None  # The flat positions whose results are needed; None is all.
+    kv_bits: int | None = None  # For a pass with no cache. See `Network.with_kv_bits`.
     # By layer, the keys and values that later layers use as well.
     keys: dict[int, tuple[mx.array, mx.array]] = field(default_factory=dict)
 
@@ -109,6 +111,7 @@ class Network(nn.Module):
     has_layer_caches = True  # Whether `new_cache` gives our `Cache`, or a state that is opaque.
     can_export = True  # Whether its weights' names in transformers are known.
     training_mode = TrainingMode()
+    kv_bits: int | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -141,6 +144,14 @@ class Network(nn.Module):
     def new_cache(self) -> Any:
         """For one row that has read nothing."""
         raise NotImplementedError
+
+    def with_kv_bits(self, bits: int | None) -> Self:
+        """The same layers, which with no cache round keys and values as a cache of `bits` would."""
+        if bits == self.kv_bits:
+            return self
+        other = copy.copy(self)
+        other.kv_bits = bits
+        return other
 
     def matrix_parts(self) -> dict[str, Parts]:
         """The matrices that stack several published ones."""

@@ -10,16 +10,27 @@ from mlxgpt.model.cache import Arrays, Cache, KeyValueCache, LayerCache
 _GROUP_SIZES = {8: (64, 32), 4: (32,)}  # By bits, in order of preference.
 
 
+def _group_size(width: int, bits: int) -> int:
+    if not (sizes := [size for size in _GROUP_SIZES[bits] if width % size == 0]):
+        raise InputError(
+            f"--kv-bits needs a head size that is a multiple of 32; this model's is {width}."
+        )
+    return sizes[0]
+
+
+def rounded(x: mx.array, bits: int) -> mx.array:
+    """Keys or values as a `QuantizedCache` would give them back."""
+    group_size = _group_size(x.shape[3], bits)
+    codes, scales, biases = mx.quantize(x, group_size, bits)
+    return mx.dequantize(codes, scales, biases, group_size, bits)
+
+
 class QuantizedCache(KeyValueCache):
     """Holds the three arrays that `mx.quantize` makes of the keys, then those of the values."""
 
     def __init__(self, plain: KeyValueCache, bits: int) -> None:
         width = plain.arrays[0].shape[3]
-        if not (sizes := [size for size in _GROUP_SIZES[bits] if width % size == 0]):
-            raise InputError(
-                f"--kv-bits needs a head size that is a multiple of 32; this model's is {width}."
-            )
-        self.bits, self.group_size = bits, sizes[0]
+        self.bits, self.group_size = bits, _group_size(width, bits)
         lead, dtype = plain.arrays[0].shape[:3], plain.arrays[0].dtype
         scales = mx.zeros((*lead, width // self.group_size), dtype)
         self.arrays = (mx.zeros((*lead, width * bits // 32), mx.uint32), scales, scales) * 2

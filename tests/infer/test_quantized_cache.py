@@ -1,15 +1,17 @@
 from unittest import mock
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from support.finetune import TINY
-from support.infer import SHAPES, TOLERANCE, bundle_of, tiny_network
+from support.infer import SHAPES, TOLERANCE, bundle_of, random_ids, tiny_network
 
 import mlxgpt
-from mlxgpt.architecture import Rope
+from mlxgpt.architecture import Layer, Rope
 from mlxgpt.bench.models import write_random_model
 from mlxgpt.infer.api import Model
+from mlxgpt.infer.likelihoods import continuation, log_likelihoods
 from mlxgpt.infer.runner import runner_for
 from mlxgpt.model.cache import KeyValueCache
 
@@ -40,6 +42,47 @@ def test_it_acts_as_a_plain_cache_of_rounded_keys_and_values(bits, group):
         wanted_together, wanted = logprobs(Model(bundle))
     assert together == wanted_together
     np.testing.assert_allclose(found, wanted, atol=TOLERANCE)
+
+
+def decoded_losses(network, bits, ids):
+    """Of each token but the first, read one at a time through the cache."""
+    cache = (runner := runner_for(network, bits)).new_cache()
+    logits = mx.concatenate([runner.logits(cache, mx.array([[token]]))[0] for token in ids[:-1]])
+    return np.array(nn.losses.cross_entropy(logits, mx.array(ids[1:])))
+
+
+def widened(shape):
+    layers = [
+        Layer(mixer=layer.mixer.model_copy(update=WIDE), mlp=layer.mlp)
+        for layer in SHAPES[shape].get("layer_specs", ())
+    ]
+    return tiny_network(shape, **WIDE, **({"layer_specs": layers} if layers else {}))
+
+
+@pytest.mark.parametrize("shape", ["llama", "gemma", "shared keys"])
+def test_losses_and_likelihoods_are_those_of_decoding_with_the_cache(shape):
+    network, ids = widened(shape), random_ids(48)
+    model, wanted = Model(bundle_of(network), kv_bits=4), decoded_losses(network, 4, ids)
+    # The median, since a key on the edge between two codes may round either way.
+    assert np.median(abs(model.losses(ids[:-1], ids[1:]) - wanted)) < TOLERANCE
+    assert np.median(abs(Model(bundle_of(network)).losses(ids[:-1], ids[1:]) - wanted)) > 0.01
+
+    texts = [ids[:40] + random_ids(4, seed) for seed in (1, 2, 3)]  # They share a row.
+    found = log_likelihoods(model.engine.runner().network, [continuation(one, 4) for one in texts])
+    wanted = [-decoded_losses(network, 4, one)[-4:].sum() for one in texts]
+    assert np.median(abs(np.array(found)[:, 0] - wanted)) < 10 * TOLERANCE
+
+
+def test_eval_follows_the_cache_and_embeddings_do_not(tmp_path):
+    bundle, text = bundle_of(tiny_network(**WIDE)), "a plain text that is long enough to round"
+    (data := tmp_path / "text.txt").write_text(text)
+    model, plain, tokenizer = Model(bundle, kv_bits=4), Model(bundle), bundle.tokenizer
+    result = model.evaluate(data, against=plain)
+    ids = [*tokenizer.start_ids, *tokenizer.encode(text), tokenizer.end_id][: result.tokens + 1]
+    wanted = [decoded_losses(bundle.network, bits, ids).mean() for bits in (4, None)]
+    assert [result.loss, result.against.loss] == pytest.approx(wanted, abs=10 * TOLERANCE)
+    assert result.loss != result.against.loss
+    np.testing.assert_array_equal(model.embed([text]), plain.embed([text]))
 
 
 def test_only_layers_that_grow_are_quantized_and_the_budget_knows():
