@@ -276,7 +276,7 @@ class Loop:
         self._report()
 
     def _report(self) -> None:
-        if progress := self._meter.report(self._fraction()):
+        if progress := self._meter.report(partial(schedule.fraction_done, self._settings)):
             self._emit(progress)
 
     def _requests(self) -> Requests:

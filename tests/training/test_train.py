@@ -52,6 +52,9 @@ def test_the_callback_and_the_file_get_the_same_events(text_file, tmp_path):
     assert isinstance(seen[0], events.Started) and isinstance(seen[-1], events.Finished)
     assert [e.step for e in seen if isinstance(e, events.Validation)] == [3, 6]
     assert [e.prompt for e in seen if isinstance(e, events.Sample)] == ["the", "the"]
+    progress = [e for e in seen if isinstance(e, events.Progress)]
+    assert [(e.step, e.fraction) for e in progress] == [(step, step / 6) for step in range(1, 7)]
+    assert progress[-1].seconds == seen[-1].train_seconds
 
 
 def test_no_data_trains_on_the_built_in_text(cli, workdir):
