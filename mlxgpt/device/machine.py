@@ -59,11 +59,6 @@ def emulates_bfloat16() -> bool:
     return backend() == "metal" and bool(re.match(r"Apple M[12]\b", device_name()))
 
 
-def memory_in_use() -> int:
-    """Arrays, and the freed buffers that MLX keeps for reuse."""
-    return mx.get_active_memory() + mx.get_cache_memory()
-
-
 def limit_memory(needed_bytes: int, wires_weights: bool = False) -> None:
     """Prepares for work that peaks at `needed_bytes`.
 

@@ -30,7 +30,7 @@ class Progress:
     grad_norm: float
     tokens: int  # Since the run began.
     tokens_per_second: float
-    memory_bytes: int  # Arrays in use plus MLX's buffer cache.
+    memory_bytes: int  # The most that arrays have taken so far.
     fraction: float
     seconds: float  # Spent in training steps since the run began.
     seconds_left: float

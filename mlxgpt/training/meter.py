@@ -94,7 +94,7 @@ class Meter:
             grad_norm=fmean(float(step.grad_norm) for step in steps),
             tokens=self.tokens,
             tokens_per_second=(self.tokens - since_tokens) / taken,
-            memory_bytes=machine.memory_in_use(),
+            memory_bytes=mx.get_peak_memory(),
             fraction=fraction,
             seconds=seconds,
             seconds_left=(1 - fraction) * taken / max(fraction - since_fraction, 1e-9),

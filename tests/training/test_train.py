@@ -57,6 +57,14 @@ def test_the_callback_and_the_file_get_the_same_events(text_file, tmp_path):
     assert progress[-1].seconds == seen[-1].train_seconds
 
 
+def test_progress_shows_the_peak_memory_and_no_freed_buffers(text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(mx, "get_cache_memory", lambda: 10**12)
+    seen = []
+    result = train_tiny(text_file, tmp_path / "run", steps=4, on_event=seen.append)
+    shown = [event.memory_bytes for event in seen if isinstance(event, events.Progress)]
+    assert shown == sorted(shown) and 0 < shown[-1] <= result.peak_memory_bytes
+
+
 def test_no_data_trains_on_the_built_in_text(cli, workdir):
     assert (
         cli("train", *flags(steps=2, validation_split=0.001), "--json").json["run"] == "runs/demo"
