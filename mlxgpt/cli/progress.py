@@ -38,6 +38,7 @@ _ENDINGS = {
     "no_gain": "Validation loss stopped improving",
     "stopped": "Stopped and saved",
 }
+_SHARE_WORTH_TELLING = 0.9  # Of the tokens. A run that computed more than that saved too little.
 
 
 def run_and_report(job: Callable[..., "Result"], json: bool) -> None:
@@ -162,6 +163,8 @@ def _result(event: Finished) -> str:
         f"{_ENDINGS.get(event.reason, 'Finished')} at step {event.step:,}: "
         f"{format_count(event.tokens)} tokens in {format_duration(event.train_seconds)}"
     )
+    if 0 < event.computed_tokens <= _SHARE_WORTH_TELLING * event.tokens:
+        result += f" (shared prefixes left {format_count(event.computed_tokens)} to compute)"
     if REWARD in event.metrics:
         result += f", reward {event.metrics[REWARD]:.3f} on all held-out data"
     elif event.val_loss is not None:

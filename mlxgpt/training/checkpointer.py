@@ -1,6 +1,8 @@
 """Moves a run's state to and from its checkpoints. Only the leader touches the disk."""
 
-from pydantic import BaseModel, field_validator
+from typing import Self
+
+from pydantic import BaseModel, field_validator, model_validator
 
 from mlxgpt.errors import InputError
 from mlxgpt.model.network import Tensors
@@ -33,6 +35,13 @@ class Position(BaseModel):
     evaluations_since_best: int = 0
     evaluated_step: int = 0
     evaluated_seconds: float = 0.0
+
+    @model_validator(mode="after")
+    def _before_prefixes_were_shared(self) -> Self:
+        """Such a run computed every token, and kept no separate count."""
+        if "computed_tokens" not in self.model_fields_set:
+            self.computed_tokens = self.tokens
+        return self
 
     @field_validator("best_score", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 import errno
 import io
 import math
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -19,10 +20,10 @@ EVENTS = [
 ]
 
 
-def shown(file, terminal):
+def shown(file, terminal, events=EVENTS):
     console = Console(file=file, force_terminal=terminal, force_interactive=terminal, markup=False)
     with ProgressDisplay(console) as on_event:
-        for event in EVENTS:
+        for event in events:
             on_event(event)
     return file.getvalue()
 
@@ -44,6 +45,15 @@ def test_a_closed_terminal_does_not_end_the_run(terminal):
             return super().write(text)
 
     assert "Finished" not in shown(Closing(), terminal)
+
+
+@pytest.mark.parametrize(
+    ("computed", "told"),
+    [(800, " (shared prefixes left 800 to compute)"), (6300, ""), (7000, ""), (0, "")],
+)
+def test_the_last_line_tells_of_shared_prefixes_if_they_saved_work(computed, told):
+    text = shown(io.StringIO(), False, [replace(finished(100), computed_tokens=computed)])
+    assert f"6.4k tokens in 3.0s{told}, validation loss" in text
 
 
 def test_the_curve_runs_from_top_left_to_bottom_right():

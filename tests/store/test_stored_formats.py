@@ -48,6 +48,7 @@ def test_a_run_is_listed_and_resumes(name, steps, stored, notices):
     further = mlxgpt.resume(name, steps=steps + 2, on_event=seen.append)
     assert [event.step for event in seen if isinstance(event, events.Started)] == [steps]
     assert further.steps == steps + 2 and not notices
+    assert further.computed_tokens > 0.9 * further.tokens  # Or it would claim to have saved work.
     record = json.loads((stored / name / "run.json").read_text())
     assert record["format"] == 2 and record["settings"]["legacy_reading"]
 
