@@ -14,6 +14,7 @@ from pathlib import Path
 from cyclopts import App, CycloptsError, Group
 
 from mlxgpt import __version__
+from mlxgpt.cli.help_text import Reflowing
 from mlxgpt.cli.output import stderr, stdout
 from mlxgpt.device.faults import explain_device_error
 from mlxgpt.errors import InputError, MlxgptError
@@ -53,6 +54,7 @@ def build_app() -> App:
         help="Train, fine-tune, inspect and talk to language models on a Mac.",
         version=__version__,
         help_format="plaintext",
+        help_formatter=Reflowing(),
         version_format="plaintext",
         default_parameter=FLAG_RULES,
         group_commands=Group("Options", sort_key=1),

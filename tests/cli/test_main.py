@@ -43,6 +43,11 @@ def test_every_command_has_help(cli, command):
     assert "legacy" not in result.stdout
 
 
+def test_help_is_wrapped_to_the_terminal_and_not_as_its_source_is():
+    shown = run_mlxgpt("eval", "--help", env=os.environ | {"COLUMNS": "200"}).stdout
+    assert shown.startswith("Usage: ") and "the two are compared on general questions." in shown
+
+
 @pytest.mark.parametrize("name", dir(mlxgpt))
 def test_every_public_name_resolves(name):
     assert getattr(mlxgpt, name)
