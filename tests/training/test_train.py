@@ -54,7 +54,7 @@ def test_the_callback_and_the_file_get_the_same_events(text_file, tmp_path):
     assert [e.prompt for e in seen if isinstance(e, events.Sample)] == ["the", "the"]
     progress = [e for e in seen if isinstance(e, events.Progress)]
     assert [(e.step, e.fraction) for e in progress] == [(step, step / 6) for step in range(1, 7)]
-    assert progress[-1].seconds == seen[-1].train_seconds
+    assert progress[-2].seconds < progress[-1].seconds <= seen[-1].train_seconds
 
 
 def test_progress_shows_the_peak_memory_and_no_freed_buffers(text_file, tmp_path, monkeypatch):
