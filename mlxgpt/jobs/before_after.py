@@ -207,7 +207,8 @@ class BeforeAfter:
     def _sample(self, own: list[Ask]) -> list[Ask]:
         """An answer to show: to the user's own prompt, or else if there are no others."""
         if (prompt := self._settings.prompt) is None:
-            return [] if own else [Ask(self._trial.shown, ANSWER_TOKENS)]
+            is_wanted = not own and self._settings.final_answers != 0
+            return [Ask(self._trial.shown, ANSWER_TOKENS)] if is_wanted else []
         chat = [{"role": "user", "content": prompt}]
         return [Ask(Question(chat if self._bundle.is_chat else prompt), ANSWER_TOKENS)]
 

@@ -111,6 +111,11 @@ def asked(monkeypatch):
     return counts
 
 
+def test_with_no_final_answers_nothing_is_asked(base, cli, asked):
+    result = cli("finetune", base, "facts.csv", "--steps", 1, "--final-answers", 0)
+    assert result.status == 0 and "An example" not in result.stdout and not any(asked)
+
+
 @pytest.mark.parametrize("content", [None, "{", '{"format": 1, "rows": 3}'])
 def test_a_resumed_run_asks_its_base_again_only_if_it_must(base, cli, asked, content):
     options = {"method": "full", "schedule": "constant", "warmup_steps": 1}
