@@ -16,6 +16,7 @@ from mlxgpt.device import machine
 
 # Metal's quantized products keep up with its plain ones. Elsewhere they are several times slower.
 _FEWEST_ROWS_TO_EXPAND = {"cpu": 5, "cuda": 192}
+_FEWEST_ROWS_PER_EXPERT = 8  # A whole bank is expanded, however few rows each expert gets.
 # On CUDA, a large vocabulary's head would take gigabytes to save a few hundredths of a step.
 _MOST_OUTPUTS_EXPANDED = {"cpu": math.inf, "cuda": 2**16, "metal": 0}
 _LARGEST_NVFP4 = 6 * 448  # A global scale is the value that this stands for.
@@ -136,7 +137,11 @@ def may_expand(layer: nn.Module) -> bool:
 
 def is_better_expanded(layer: nn.Module, x: mx.array) -> bool:
     """Whether `x` has so many rows that dequantizing the matrix for it is quicker."""
-    return may_expand(layer) and x.size >= _FEWEST_ROWS_TO_EXPAND[machine.backend()] * x.shape[-1]
+    if not may_expand(layer):
+        return False
+    experts = len(layer.weight) if layer.weight.ndim == 3 else 0
+    fewest = max(_FEWEST_ROWS_TO_EXPAND[machine.backend()], _FEWEST_ROWS_PER_EXPERT * experts)
+    return x.size >= fewest * x.shape[-1]
 
 
 def expanded_product(

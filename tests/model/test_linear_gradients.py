@@ -10,7 +10,7 @@ from support.finetune import random_adapter, tiny_network, write_foreign_model
 from support.kernels import assert_close, random
 
 from mlxgpt.bench.dispatches import count_dispatches
-from mlxgpt.model.linear import Embedding, Linear
+from mlxgpt.model.linear import Embedding, ExpertBank, Linear, full_matrix
 from mlxgpt.model.lora import Adapters
 from mlxgpt.model.quantize import dequantize, quantize
 from mlxgpt.store.open import open_model
@@ -93,3 +93,23 @@ def test_quantized_layers_never_stand_expanded_together():
     mx.reset_peak_memory()
     mx.eval(nn.value_and_grad(network, lambda: network(mx.array([[5] * 8])).sum())())
     assert mx.get_peak_memory() - before < expanded / 3
+
+
+def test_experts_are_expanded_only_for_enough_rows_each():
+    bank = ExpertBank(64, 64, 256, bias=False)
+    bank.weight = mx.random.normal(bank.weight.shape, key=mx.random.key(0))
+    quantized = bank.to_quantized(64, 4).eval()
+    bank.weight = full_matrix(quantized)
+
+    def expands(rows):
+        x = mx.random.normal((rows, 1, 64), key=mx.random.key(1))
+        experts = mx.arange(rows) * 64 // rows
+        mx.eval(wanted := bank(x, experts, sorted_indices=True))
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        mx.eval(found := quantized(x, experts, sorted_indices=True))
+        taken = mx.get_peak_memory() - before
+        assert mx.allclose(found, wanted, atol=2e-2)
+        return taken >= bank.weight.nbytes
+
+    assert not expands(128) and expands(1024)
