@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from mlxgpt.bench.harness import Measurement
 from mlxgpt.bench.roofline import Cost
+from mlxgpt.device import machine
 from mlxgpt.device.timing import alternate
 from mlxgpt.infer.api import load
 from mlxgpt.infer.engine import Variants
@@ -51,6 +52,9 @@ class Theirs:
         import mlx_lm
 
         self.network, self._tokenizer, *_ = mlx_lm.load(str(folder))
+        if machine.backend() == "cpu":  # As ours is. In half precision it would miss the BLAS.
+            self.network.set_dtype(machine.compute_dtype())
+            mx.eval(self.network.parameters())
 
     def rate(self, prompt: Sequence[int], tokens: int, lookup: bool) -> float:
         """mlx-lm has no prompt lookup."""

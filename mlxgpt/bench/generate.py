@@ -12,12 +12,14 @@ import mlx.core as mx
 
 from mlxgpt.bench.decoders import Ours, Side, Theirs, has_peer, open_sides, reported, row
 from mlxgpt.bench.dispatches import count_bytes, count_dispatches
-from mlxgpt.bench.harness import Measurement, rates
+from mlxgpt.bench.harness import UNLIKE_PRECISION, Measurement, rates
 from mlxgpt.bench.models import write_random_model
+from mlxgpt.bench.roofline import decoding_cost
 from mlxgpt.bench.shapes import architecture_of
 from mlxgpt.device.machine import backend
 from mlxgpt.device.timing import alternate
 from mlxgpt.jobs import scratch_defaults
+from mlxgpt.model.quantize import stored_bits
 from mlxgpt.settings.run import TrainSettings
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -37,12 +39,10 @@ def measure(quick: bool) -> Iterator[Measurement]:
         for shape in ("SmolLM2-135M", "Qwen2.5-0.5B")[: 1 if quick else None]:
             for bits in (None, 4):
                 folder = write_random_model(Path(scratch, f"{shape}-{bits}"), shape, bits)
-                name = f"{shape} shape, {'4-bit' if bits else 'bfloat16'}"
+                name = f"{shape} shape" + f", {bits}-bit" * bool(bits)
                 yield from _decoding(name, open_sides(folder), tokens, repeats)
         random_model = Path(scratch, "SmolLM2-135M-None")
         yield _batching(Ours(random_model), tokens, repeats)
-        if backend() == "cpu":
-            yield _decoding_in_float32(random_model, tokens, repeats)
         real_model = cached_model(REAL_MODEL)
         yield _quoting(real_model, repeats) if real_model else _counting(Path(scratch), repeats)
         yield _small_preset(Path(scratch), repeats)
@@ -57,23 +57,17 @@ def _rates(
 
 
 def _decoding(name: str, sides: list[Side], tokens: int, repeats: int) -> Iterator[Measurement]:
-    note = "lookup off" + ("; mlxgpt computes in float32 on a CPU" if backend() == "cpu" else "")
-    yield row(f"Decode, {name}", "tokens/s", _rates(sides, PROMPT, tokens, False, repeats), note)
+    assert isinstance(sides[0], Ours)
+    network = sides[0].model.bundle.network
+    cost = decoding_cost(network.architecture, stored_bits(network), len(PROMPT) + tokens // 2)
+    figures = _rates(sides, PROMPT, tokens, False, repeats)
+    yield row(f"Decode, {name}", "tokens/s", figures, "lookup off", cost)
     if backend() != "cpu":  # MLX has no fused operations there, so its graphs say nothing of a Mac.
         token = mx.array([[PROMPT[0]]])
         launches = [[count_dispatches(side.step_after(PROMPT)(token))] for side in sides]
         yield row(f"Dispatches per token, {name}", "dispatches", launches)
         moved = [[count_bytes(side.step_after(PROMPT), token)] for side in sides]
         yield row(f"Memory traffic per token, {name}", "bytes", moved)
-
-
-def _decoding_in_float32(folder: Path, tokens: int, repeats: int) -> Measurement:
-    sides = open_sides(folder)
-    if isinstance(peer := sides[-1], Theirs):
-        peer.network.set_dtype(mx.float32)
-    figures = _rates(sides, PROMPT, tokens, False, repeats)
-    note = "lookup off; mlx-lm cast to float32, and on mlxgpt's BLAS"
-    return row("Decode, SmolLM2-135M shape, float32", "tokens/s", figures, note)
 
 
 def _batching(side: Ours, tokens: int, repeats: int) -> Measurement:
@@ -120,7 +114,7 @@ def _start_to_exit(folder: Path, real: bool, repeats: int) -> Measurement:
     packages = list(commands)[: 1 + has_peer()]
     seconds = alternate({package: partial(run, package) for package in packages}, repeats)
     name = f"Start to exit, 24 tokens of SmolLM2-135M{'' if real else ' shape'}"
-    return row(name, "s", list(seconds.values()))
+    return row(name, "s", list(seconds.values()), UNLIKE_PRECISION * (backend() == "cpu"))
 
 
 def _small_preset(scratch: Path, repeats: int) -> Measurement:

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlxgpt.bench.roofline import Cost
 
+# The note for a row that runs the peer's own command, on a CPU.
+UNLIKE_PRECISION = "mlxgpt computes in float32 on a CPU, mlx-lm in bfloat16"
+
 
 @dataclass(frozen=True)
 class Measurement:

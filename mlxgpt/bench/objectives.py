@@ -7,6 +7,7 @@ that is written if it is missing, and perhaps other fields of `Work`:
 """
 
 import importlib.util
+import io
 import json
 import subprocess
 import sys
@@ -86,7 +87,7 @@ def report_side(objective: str, side: str, folder: str, changes: str = "{}") -> 
     work, model = replace(work_for(objective), **json.loads(changes)), Path(folder)
     if not model.exists():
         write_random_model(model, work.shape, work.bits)
-    with redirect_stdout(sys.stderr):  # The peer prints as it works.
+    with redirect_stdout(io.StringIO()):  # The peer prints as it works.
         timing = TRAINERS[objective][side](work, model)
     figures = _figures(objective, work, timing)
     print(json.dumps({"side": side, **figures, "timing": asdict(timing), "work": asdict(work)}))

@@ -13,7 +13,7 @@ from mlxgpt.bench.decoders import Ours, Theirs, has_peer
 from mlxgpt.bench.generate import PASSAGE
 from mlxgpt.bench.harness import Measurement, rates
 from mlxgpt.bench.models import random_models
-from mlxgpt.device.machine import backend, compute_dtype, memory_limit
+from mlxgpt.device.machine import backend, memory_limit
 from mlxgpt.device.timing import alternate
 
 SYSTEM = (
@@ -59,7 +59,6 @@ def compare(
     calls: dict[str, Callable[[], object]] = {"ours": lambda: predict(next(outputs))}
     peers = {"loop": max(4, len(texts) // 25), "batch": len(texts)} if theirs else {}
     if theirs:
-        theirs.network.set_dtype(compute_dtype())
         calls["loop"] = partial(theirs.answer_each, SYSTEM, texts[: peers["loop"]], ANSWER_TOKENS)
         calls["batch"] = partial(theirs.answer_all, SYSTEM, texts, ANSWER_TOKENS)
     seconds = alternate(calls, repeats)

@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxgpt.bench.harness import Measurement
+from mlxgpt.bench.harness import UNLIKE_PRECISION, Measurement
 from mlxgpt.bench.models import write_random_model
 from mlxgpt.bench.shapes import architecture_of
 from mlxgpt.device.machine import backend, memory_limit
@@ -49,7 +49,7 @@ def measure(quick: bool) -> Iterator[Measurement]:
     tokens = (8 if quick else 16) if on_cpu else 128
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_random_model(Path(scratch, "model"), shape)
-        note = "mlxgpt computes in float32 on a CPU, mlx-lm in bfloat16" if on_cpu else ""
+        note = UNLIKE_PRECISION * on_cpu
         yield from compare(folder, f"{shape} shape", tokens, 2 if quick else 5, note)
         if quick or on_cpu:
             work = Agents(CLIENTS, 400 if on_cpu else 2000, tokens, turns=1)

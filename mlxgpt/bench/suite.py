@@ -13,6 +13,7 @@ from typing import Any
 from mlxgpt import __version__
 from mlxgpt.device import machine
 from mlxgpt.errors import InputError, MlxgptError
+from mlxgpt.notices import notice
 
 _TRAINING = ("kernels", "train", "finetune", "objectives")
 _USING = ("generate", "decode", "predict", "serve", "tui")
@@ -33,6 +34,8 @@ def run_benchmarks(
                 for row in _measure_apart(AREAS[area], quick):
                     results.append({"area": area, **row})
                     on_row(results[-1])
+                if not any(row["area"] == area for row in results):
+                    notice(f"The {area} benchmark is left out: it needs a GPU with room for it.")
             except MlxgptError as error:
                 failures[area] = str(error)
     header = {"format": REPORT_FORMAT, "machine": describe_machine(), "quick": quick}

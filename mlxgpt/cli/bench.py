@@ -12,6 +12,13 @@ from mlxgpt.cli.output import print_json, print_table, stderr, stdout
 from mlxgpt.errors import MlxgptError
 from mlxgpt.terminal import format_bytes, format_count, one_line
 
+_CAPTION = (
+    "Medians, ± half the range where there are repeats. A ratio above 1 favours mlxgpt. Most "
+    "models have a published shape and random weights. Bytes a token are the weights and cache "
+    "that must be read. The peak is this machine's measured arithmetic or bandwidth, whichever "
+    "the work is nearer to."
+)
+
 
 def bench(
     *areas: str,
@@ -23,8 +30,8 @@ def bench(
     Parameters
     ----------
     areas
-        Any of kernels, train, finetune, objectives, generate, decode, predict, serve and tui.
-        All by default.
+        Any of kernels, train, finetune, objectives, generate, decode, predict, serve and tui. All
+        by default. kernels and decode need a GPU.
     quick
         Use small sizes and few repeats.
     """
@@ -33,7 +40,7 @@ def bench(
     report = run_benchmarks(areas, quick, on_row=_announce)
     if json:
         print_json(report)
-    else:
+    elif report["results"]:
         stdout.print(", ".join(_machine_facts(report["machine"])), soft_wrap=True)
         print_table(_table(report["results"]))
     if report["failures"]:
@@ -56,8 +63,7 @@ def _machine_facts(machine: dict[str, Any]) -> list[str]:
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
-    caption = "Medians, ± half the range over repeats. A ratio above 1 favours mlxgpt."
-    table = Table(box=None, pad_edge=False, caption=caption, caption_justify="left")
+    table = Table(box=None, pad_edge=False, caption=_CAPTION, caption_justify="left")
     for heading in ("Area", "Work", "mlxgpt", "Peer", "Ratio"):
         table.add_column(heading, overflow="fold")
     for row in rows:

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from mlxgpt.bench.suite import AREAS
+from mlxgpt.device.machine import backend
 from mlxgpt.device.timing import alternate
 
 STAND_INS = {
@@ -34,6 +35,17 @@ def test_an_area_that_fails_or_dies_loses_no_figures(cli, areas):
 def test_the_table_gives_ratios_and_spread(cli, areas):
     table = cli("bench", "train", "generate").stdout
     assert "2 ms ±75%" in table and "300 tokens/s" in table and table.count("3.00x") == 2
+
+
+def test_a_peers_printing_is_not_shown(cli, areas):
+    result = cli("bench", "generate")
+    assert "decode" in result.stdout and "chatter" not in result.stdout + result.stderr
+
+
+@pytest.mark.skipif(backend() != "cpu", reason="A GPU runs it.")
+def test_an_area_that_needs_a_gpu_says_so(cli):
+    result = cli("bench", "decode")
+    assert result.status == 0 and not result.stdout and "needs a GPU" in result.stderr
 
 
 def test_an_unknown_area_is_refused(cli):
