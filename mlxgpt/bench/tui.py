@@ -238,6 +238,8 @@ def typing_while_generating(app: Terminal, run: Run, count: int) -> Measurement:
         letter = chr(ord("Ѐ") + index)  # Each is new to the screen.
         app.press(letter)
         delays.append(1000 * app.wait_for(letter))
+    app.press("\x1b[5~" * count)  # Page Up, to the answer's heading.
+    time.sleep(1)
     app.press("\x1b")
     app.wait_for("stopped")  # So it was generating all along.
     return _delays("Key to echo, while generating", delays)
