@@ -71,7 +71,8 @@ def _weight_bytes(entries: int, bits: int | None) -> float:
 
 @cache
 def _peak_byte_rate() -> float:
-    """Of a matrix times a vector, which is how decoding reads weights."""
+    """Of one row times a matrix, which is how decoding reads weights."""
     rows = {"cpu": 2**14, "metal": 2**16, "cuda": 2**19}[machine.backend()]
     matrix = mx.contiguous(mx.broadcast_to(mx.random.normal((4096,)), (rows, 4096)))
-    return float(matrix.nbytes / min(alternate({"": lambda: mx.eval(matrix @ matrix[0])}, 5)[""]))
+    seconds = alternate({"": lambda: mx.eval(matrix[:1] @ matrix.T)}, 5)
+    return float(matrix.nbytes / min(seconds[""]))
