@@ -72,6 +72,9 @@ class Runner(Protocol):
     def logits(self, cache: Any, ids: mx.array) -> mx.array:
         """Add (rows, width) tokens to the cache, and give lazy (rows, width, vocabulary) logits."""
 
+    def start_logits(self, cache: Any, ids: mx.array) -> mx.array:
+        """As `logits`, for `ids` that the device may still be computing. It may begin the work."""
+
 
 def runner_for(network: Network, kv_bits: int | None = None) -> Runner:
     if network.has_layer_caches:
@@ -117,6 +120,7 @@ class CachedRunner:
         self.pass_tokens = _LONG_CHUNK if on_cuda or is_sparse else PROMPT_CHUNK
         padding = _LONG_CHUNK if on_cuda else 32
         self.pass_padding = padding if self.new_cache().reach else 0
+        self._halfway: Arrays = ()  # Of the last step.
 
     def new_cache(self) -> Cache:
         return _new_cache(self.network)
@@ -163,12 +167,22 @@ class CachedRunner:
             return self.network.head(self._run(cache, ids, fixed_shapes=False))
         before = [layer.arrays for layer in cache.layers]
         in_window = mx.array(held) if (held := cache.in_window) else None
-        logits, after, recurrent_inputs = self._compiled_step(
+        logits, self._halfway, after, recurrent_inputs = self._compiled_step(
             ids, mx.array(cache.lengths), in_window, before, cache.is_marked
         )
         for layer, arrays in zip(cache.layers, after, strict=True):
             layer.arrays = arrays
         cache.advance(ids.shape[1], recurrent_inputs)
+        return logits
+
+    def start_logits(self, cache: Cache, ids: mx.array) -> mx.array:
+        """MLX copies a cache to write to it, if work that reads it has not ended. So each half of
+        a step waits for that half of the last one, while the other half keeps the device busy."""
+        mx.eval(self._halfway)
+        logits = self.logits(cache, ids)
+        if self._halfway:
+            mx.async_eval(self._halfway)
+            mx.eval(ids)
         return logits
 
     def _run(
@@ -198,14 +212,15 @@ def _step_logits(
     in_window: mx.array | None,
     arrays: list[Arrays],
     is_marked: bool,
-) -> tuple[mx.array, list[Arrays], RecurrentInputs]:
+) -> tuple[mx.array, Arrays, list[Arrays], RecurrentInputs]:
     """A pure function of the caches' arrays, so that it can be compiled."""
     layers = _new_cache(network).layers
     for layer, own in zip(layers, arrays, strict=True):
         layer.arrays = own
     step = Step(layers, lengths, ids.shape[1], in_window)
     logits = network.head(network(ids, cache=step))
-    return logits, [layer.arrays for layer in layers], step.recurrent_inputs if is_marked else {}
+    after = [layer.arrays for layer in layers]
+    return logits, step.halfway, after, step.recurrent_inputs if is_marked else {}
 
 
 @dataclass
@@ -289,6 +304,8 @@ class StatefulRunner:
         cache.lengths = tuple(length + ids.shape[1] for length in cache.lengths)
         rows = [self.network(ids[row, None], cache=state) for row, state in enumerate(cache.states)]
         return self.network.head(mx.concatenate(rows))
+
+    start_logits = logits
 
 
 def streamline(network: nn.Module) -> None:

@@ -60,10 +60,14 @@ class Step:
         self.whole = Place(lengths, width)
         self.windowed = self.whole if in_window is None else Place(in_window, width)
         self.recurrent_inputs: RecurrentInputs = {}
+        self.halfway: Arrays = ()  # Ready once the first half of the caches have been read.
         self._starts_early, self._attended = starts_early, 0
+        self._half = sum(isinstance(layer, KeyValueCache) for layer in layers) // 2
 
-    def reached(self, stored: Arrays) -> None:
+    def reached(self, q: mx.array, stored: Arrays) -> None:
         """Called as each attention layer begins to read its cache."""
+        if self._attended == self._half:
+            self.halfway = (q,)
         self._attended += 1
         if self._starts_early and self._attended % _LAYERS_PER_START == 0:
             mx.async_eval(stored)
@@ -120,7 +124,7 @@ class KeyValueCache(LayerCache):
 
     def attend(self, q: mx.array, step: Step, scale: float, sinks: mx.array | None) -> mx.array:
         """Over all that is stored, which includes this step's keys."""
-        step.reached(self.arrays)
+        step.reached(q, self.arrays)
         window = self.window
         if isinstance(filled := (step.windowed if window else step.whole).filled, int):
             seen = slice(max(0, filled + 1 - window) if window else 0, filled + q.shape[2])
