@@ -9,13 +9,15 @@ from mlxgpt.metal.dispatch import (
 )
 from mlxgpt.metal.operation import forward_only
 from mlxgpt.metal.ops.attention import attention, attention_weights, scores_kept
-from mlxgpt.metal.ops.cached_attention import cached_attention
+from mlxgpt.metal.ops.cached_attention import cached_attention, quantized_attention
 from mlxgpt.metal.ops.dropout import dropout, new_seeds
 from mlxgpt.metal.ops.gate import GELU_TANH, SILU, SigmoidUnit, gate
 from mlxgpt.metal.ops.gated_delta import DeltaWeights, gated_delta
 from mlxgpt.metal.ops.global_norm import global_norm
 from mlxgpt.metal.ops.lineage import MOST_OPEN_FORKS, Lineage
 from mlxgpt.metal.ops.mask import Tree
+from mlxgpt.metal.ops.quantize_kv import QuantizeKv, quantize_kv
+from mlxgpt.metal.ops.quantized_product import quantized_product
 from mlxgpt.metal.ops.rms_norm import add_rms_norm, rms_norm
 from mlxgpt.metal.ops.rope import Positions, Rotation, rope
 from mlxgpt.metal.ops.short_conv import short_conv
@@ -31,6 +33,7 @@ __all__ = [
     "KernelChoice",
     "Lineage",
     "Positions",
+    "QuantizeKv",
     "Rotation",
     "SigmoidUnit",
     "Tree",
@@ -48,6 +51,9 @@ __all__ = [
     "kernels_used",
     "masked_softmax",
     "new_seeds",
+    "quantize_kv",
+    "quantized_attention",
+    "quantized_product",
     "rms_norm",
     "rope",
     "scores_kept",

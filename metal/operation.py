@@ -78,9 +78,9 @@ class Operation(ABC):
     def forward(self, *inputs: Any) -> Arrays:
         """The results by our kernel, then whatever else `backward` needs."""
 
-    @abstractmethod
     def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
         """Gradients of the floating-point inputs, which come before the integer ones."""
+        raise ValueError(f"{self.name} has no gradient")
 
     @abstractmethod
     def sample(self, batch: int, length: int) -> Inputs:
@@ -94,6 +94,10 @@ class Operation(ABC):
     def has_gradient(self) -> bool:
         """Whether its backward pass is checked and timed too."""
         return True
+
+    def decoded(self, results: Arrays) -> Arrays:
+        """The numbers that results stand for, which is what a check compares."""
+        return results
 
     def trial(self, *inputs: Any) -> "Case | None":
         """Where the winner depends on the chip: what `auto` times for inputs like these, once.

@@ -62,7 +62,8 @@ def largest_error(operation: Operation, inputs: Inputs) -> float:
         ours = results_and_gradients(operation.custom, inputs)
         exact = results_and_gradients(operation.reference, widened)
     else:
-        ours, exact = operation.custom(*inputs), operation.reference(*widened)
+        ours = operation.decoded(operation.custom(*inputs))
+        exact = operation.decoded(operation.reference(*widened))
     return float(mx.stack([_error(*pair) for pair in zip(ours, exact, strict=True)]).max())
 
 

@@ -4,6 +4,7 @@
 //
 // Without `lengths`, k and v are (B, keys, KV_HEADS, WIDTH) and the queries are the last tokens.
 // With it they are a cache (B, KV_HEADS, capacity, WIDTH), and a row's queries follow its length.
+// Without v, k is a cache of rows that quantize_kv.metal wrote.
 //
 // A grid several times as large splits the keys into parts, for attention_merge.metal to join.
 // out is (parts, B, queries, HEADS, WIDTH), and log_sums (parts, B, HEADS, queries).
@@ -12,6 +13,8 @@
 #include "mask.h"
 #include "matrix.h"
 #include "tile.h"
+#include "words.h"
+#include "steps.h"
 #include "quantized.h"
 
 constexpr int SHARE = HEADS / KV_HEADS;  // Query heads for each key head.
@@ -35,7 +38,7 @@ const int part = me.group / blocks / KV_HEADS / batches;
 #ifdef HAS_LENGTHS
 const int keys = k_shape[2];
 const int past = lengths[batch];
-const Rows key_rows = {(int64_t(batch) * KV_HEADS + kv_head) * keys * WIDTH, WIDTH};
+const Rows key_rows = {(int64_t(batch) * KV_HEADS + kv_head) * keys * k_shape[3], WIDTH};
 #else
 const int keys = k_shape[1];
 const int past = keys - queries;
@@ -46,16 +49,24 @@ const Span span = {past + first_row / SHARE, metal::min(past + last_row / SHARE,
 const Extremes extremes = extremes_of(mask, span, me.lane);
 
 #define NEXT_TILE(from) next_key_seen(mask, from, span.first, extremes.depths.first, me.lane)
-#ifdef HAS_K_SCALES
-#define FETCH(tile, source, first)                                  \
-  unpack_tile<TILE, STRIDE, WIDTH, GROUP, BITS, SHARING>(          \
-      &tile[0], source, source##_scales, source##_biases, key_rows, {first, span.last}, me.index)
-#else
+int first_key = NEXT_TILE(0) + part * TILE;
+
+#ifdef HAS_V
 #define FETCH(tile, source, first) \
   start_tile<TILE, STRIDE, WIDTH, GROUP>(&tile[0], source, key_rows, {first, span.last}, me.index)
+#else
+// A walk over a cache skips no tile once it has begun, so the next one is known.
+PackedTile<TILE, STRIDE, GROUP, BITS> packed_k, packed_v;
+constexpr int side_k = 0, side_v = 1;
+#define LOAD(source, first)                                                        \
+  load_packed<T, WIDTH, SHARING>(packed_##source, k + key_rows.start, ROW_WORDS, \
+                                 side_##source, {first, span.last}, me.index)
+#define FETCH(tile, source, first) \
+  (unpack_tile(&tile[0], packed_##source, me.index), LOAD(source, first + parts * TILE))
+LOAD(k, first_key);
+LOAD(v, first_key);
 #endif
 
-int first_key = NEXT_TILE(0) + part * TILE;
 if (first_key <= span.last) FETCH(key_tile, k, first_key);
 
 Factor<T, M, SLICE / 8> query;

@@ -1,33 +1,38 @@
-// Reads a cache in `mx.quantize`'s affine form: BITS-bit steps packed into words, lowest bits
-// first, with a scale and a bias for each SHARING neighbouring entries.
+// Reads tiles from a cache that quantize_kv.metal wrote. It takes two moves, so that a tile can be
+// on its way from memory while the last is in use.
 
-// Entries 8 `piece` to 8 `piece` + 7.
-template <int BITS, int SHARING, typename Words, typename Scales>
-METAL_FUNC Floats<8> dequantized(Words words, Scales scales, Scales biases, uint piece) {
-  const float scale = static_cast<float>(scales[piece / (SHARING / 8)]);
-  const float bias = static_cast<float>(biases[piece / (SHARING / 8)]);
-  Floats<8> entries;
-  EACH(i, 8) {
-    const uint word = words[piece * (BITS / 4) + i * BITS / 32];
-    entries.at[i] = metal::fma(float((word >> (i * BITS % 32)) & ((1u << BITS) - 1u)), scale, bias);
+template <int TILE, int STRIDE, int GROUP, int BITS>
+struct PackedTile {
+  enum { PER_ROW = STRIDE / 16, PIECES = TILE * PER_ROW, TURNS = (PIECES + GROUP - 1) / GROUP };
+  Packed<BITS> at[TURNS];  // This thread's share.
+};
+
+// The first TILE of `tokens` in one head's rows: their keys if `side` is 0, or their values.
+template <typename T, int WIDTH, int SHARING, int TILE, int STRIDE, int GROUP, int BITS,
+          typename Pointer>
+METAL_FUNC void load_packed(thread PackedTile<TILE, STRIDE, GROUP, BITS>& packed, Pointer head,
+                            int row_words, int side, Span tokens, uint index) {
+  typedef PackedTile<TILE, STRIDE, GROUP, BITS> Shape;
+  EACH(turn, Shape::TURNS) {
+    const uint number = index + turn * GROUP;
+    const int token = metal::min(tokens.first + int(number / Shape::PER_ROW), tokens.last);
+    const uint entry = side * WIDTH + metal::min(number % Shape::PER_ROW * 16, uint(WIDTH - 16));
+    const Pointer row = head + token * row_words;
+    const auto pair = as_numbers<T>(row + 2 * WIDTH * BITS / 32) + entry / SHARING * 2;
+    packed.at[turn].words = load_words<BITS / 2>(row + entry * BITS / 32);
+    packed.at[turn].scale = static_cast<float>(pair[0]);
+    packed.at[turn].bias = static_cast<float>(pair[1]);
   }
-  return entries;
 }
 
-// As `start_tile` in tile.h. `rows` counts entries, not words.
-template <int TILE, int STRIDE, int WIDTH, int GROUP, int BITS, int SHARING, typename Tile,
-          typename Words, typename Scales>
-METAL_FUNC void unpack_tile(Tile tile, Words words, Scales scales, Scales biases, Rows rows,
-                            Span tokens, int index) {
-  const int64_t start = start_of(rows, tokens.first);
-  words += start / (32 / BITS);
-  scales += start / SHARING;
-  biases += start / SHARING;
-  constexpr int PIECES = TILE * (STRIDE / 8 - 1);
-  EACH(turn, (PIECES + GROUP - 1) / GROUP) {
-    const int number = index + turn * GROUP;
-    const Piece piece = piece_of_tile<STRIDE, WIDTH>(number, rows, tokens);
-    const Floats<8> entries = dequantized<BITS, SHARING>(words, scales, biases, piece.from / 8);
-    if (PIECES % GROUP == 0 || number < PIECES) store_in_tile(tile + piece.to, entries);
+template <int TILE, int STRIDE, int GROUP, int BITS, typename Tile>
+METAL_FUNC void unpack_tile(Tile tile, const thread PackedTile<TILE, STRIDE, GROUP, BITS>& packed,
+                            uint index) {
+  typedef PackedTile<TILE, STRIDE, GROUP, BITS> Shape;
+  EACH(turn, Shape::TURNS) {
+    const uint number = index + turn * GROUP;
+    if (Shape::PIECES % GROUP != 0 && number >= Shape::PIECES) continue;
+    const Tile to = tile + number / Shape::PER_ROW * STRIDE + number % Shape::PER_ROW * 16;
+    EACH(eight, 2) store_in_tile(to + 8 * eight, dequantized(packed.at[turn], eight));
   }
 }

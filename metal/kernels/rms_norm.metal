@@ -10,6 +10,13 @@ const bool stores = index / LANES < rows;
 const int row = metal::min(index / LANES, rows - 1);
 const int64_t start = int64_t(row) * WIDTH;
 
+#ifdef HAS_GAIN
+Floats<N> gains[CHUNKS];  // Asked for first, so that a lone row does not wait for memory twice.
+EACH(chunk, CHUNKS) {
+  gains[chunk] = load_floats<N>(gain + metal::min((chunk * LANES + index % LANES) * N, WIDTH - N));
+}
+#endif
+
 Floats<N> values[CHUNKS];
 float squares = 0.0f;
 EACH(chunk, CHUNKS) {
@@ -35,7 +42,7 @@ EACH(chunk, CHUNKS) {
   if (stores && column < WIDTH) {
     Floats<N> normed = scaled(values[chunk], inverse_rms);
 #ifdef HAS_GAIN
-    normed = product(normed, load_floats<N>(gain + column));
+    normed = product(normed, gains[chunk]);
 #endif
     store_floats(y + start + column, normed);
 #ifdef HAS_RESIDUAL

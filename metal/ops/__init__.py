@@ -12,6 +12,8 @@ KERNEL_MODULES = [
     "softmax",
     "tiled_attention",
     "cached_attention",
+    "quantize_kv",
+    "quantized_product",
     "short_conv",
     "delta_inputs",
     "delta_rule",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -23,43 +23,65 @@ from mlxgpt.metal.operation import (
 )
 from mlxgpt.metal.ops.mask import Mask, MaskArrays
 from mlxgpt.metal.ops.mlx_attention import SHORT_QUERIES, mix, scores_of, softmax_with_sinks
+from mlxgpt.metal.ops.quantize_kv import QuantizeKv
 from mlxgpt.metal.ops.tiling import Tiling, can_tile, parts_to_fill_gpu, tiling_of
-
-Stored = mx.array | Sequence[mx.array]  # An array, or the three that `mx.quantize` makes of it.
 
 _MOST_DECODED = 16  # More queries than this are a prompt.
 _PROMPT_QUERIES = 128  # What stands for a prompt in checks and timings.
 _MOST_UNSPLIT_KEYS = 512  # Up to here, a second dispatch would cost more than it saves.
 _LEAST_KEYS_IN_PART = 128
-_MERGING_LANES = 8
+_MERGING_LANES = 16
 # The shapes that stand for all others when the routes are timed.
 _TRIAL_BATCHES = (1, 4, 16)
 _TRIAL_CAPACITIES = (512, 2048, 8192)
 _MOST_TRIAL_ENTRIES = 2**25
 
 
-class Quantization(NamedTuple):
-    bits: int
-    group_size: int
-
-
 def cached_attention(
     q: mx.array,
-    keys: Stored,
-    values: Stored,
+    keys: mx.array,
+    values: mx.array,
     lengths: mx.array,
     *,
     scale: float,
     window: int | None = None,
     sinks: mx.array | None = None,
 ) -> mx.array:
-    """Query t of q (B, H, T, D) sees keys (B, Hk, capacity, D) up to `lengths[b] + t`.
+    """Query t of q (B, H, T, D) sees keys (B, Hk, capacity, D) up to `lengths[b] + t`."""
+    fits = q.ndim == keys.ndim == 4 and keys.shape == values.shape and keys.shape[3] == q.shape[3]
+    needs = "four axes, and keys and values alike and of q's width"
+    require(fits, "cached_attention", needs, q=q, keys=keys, values=values)
+    return _attend(q, keys, values, lengths, scale, window, sinks, bits=None)
 
-    Keys and values may both be what `mx.quantize` returns for such an array, in affine mode with 4
-    or 8 bits. The bits and the group size are read from the shapes.
-    """
-    (k, *k_steps), (v, *v_steps) = ([x] if isinstance(x, mx.array) else x for x in (keys, values))
-    quantization = _checked_quantization(q, k, v, k_steps, v_steps)
+
+def quantized_attention(
+    q: mx.array,
+    cache: mx.array,
+    lengths: mx.array,
+    *,
+    bits: int,
+    scale: float,
+    window: int | None = None,
+    sinks: mx.array | None = None,
+) -> mx.array:
+    """As `cached_attention`, over what `quantize_kv` made of keys and values in q's dtype."""
+    fits = q.ndim == cache.ndim == 4 and cache.dtype == mx.uint32
+    fits = fits and cache.shape[3] == QuantizeKv(q.dtype, q.shape[3], bits).row_words
+    needs = f"a cache that quantize_kv made in {bits} bits, of q's width and dtype"
+    require(fits, "quantized_attention", needs, q=q, cache=cache)
+    return _attend(q, cache, None, lengths, scale, window, sinks, bits)
+
+
+def _attend(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array | None,
+    lengths: mx.array,
+    scale: float,
+    window: int | None,
+    sinks: mx.array | None,
+    bits: int | None,
+) -> mx.array:
     fits = q.shape[0] == k.shape[0] and q.shape[1] % k.shape[1] == 0
     needs = "a cache with q's batch and a divisor of its heads, and a length a row"
     fits = fits and lengths.shape == q.shape[:1]
@@ -76,40 +98,20 @@ def cached_attention(
         scale,
         window,
         sinks=sinks is not None,
-        quantization=quantization,
+        bits=bits,
         queries=power_of_two(queries) if queries <= _MOST_DECODED else _PROMPT_QUERIES,
     )
-    others = (sinks, *(k_steps or (None, None)), *(v_steps or (None, None)), k, v, lengths)
-    alike = all(x.dtype == q.dtype for x in ((*k_steps, *v_steps) if quantization else (k, v)))
-    if backend() != "cpu" and q.size and alike and can_tile(q.dtype, width):
+    others = sinks, k, v, lengths
+    alike = v is None or q.dtype == k.dtype == v.dtype
+    if backend() != "cpu" and q.size and k.size and alike and can_tile(q.dtype, width):
         return run(operation.for_cache(q.shape[0], queries, k.shape[2]), q, *others)[0]
     record(operation.name, "builtin")
     return operation.builtin(q, *others)[0]
 
 
-def _checked_quantization(
-    q: mx.array, k: mx.array, v: mx.array, k_steps: list[mx.array], v_steps: list[mx.array]
-) -> Quantization | None:
-    arrays = {"q": q, "keys": k, "values": v}
-    fits = q.ndim == k.ndim == 4 and k.shape == v.shape and len(k_steps) == len(v_steps)
-    require(fits, "cached_attention", "four axes, and keys and values stored alike", **arrays)
-    width = q.shape[3]
-    if not k_steps:
-        require(k.shape[3] == width, "cached_attention", "a cache of q's width", **arrays)
-        return None
-    scales = k_steps[0]
-    bits, group_size = 32 * k.shape[3] / width, width / scales.shape[-1]
-    fits = len(k_steps) == 2 and k.dtype == v.dtype == mx.uint32
-    fits = fits and all(x.shape == (*k.shape[:3], scales.shape[-1]) for x in (*k_steps, *v_steps))
-    needs = "affine quantization to 4 or 8 bits, in groups of 32, 64 or 128"
-    fits = fits and bits in (4, 8) and group_size in (32, 64, 128)
-    require(fits, "cached_attention", needs, **arrays, scales=scales)
-    return Quantization(int(bits), int(group_size))
-
-
 @dataclass(frozen=True)
 class CachedAttention(Operation):
-    """Takes q, sinks, the keys' scales and biases, the values', keys, values and lengths."""
+    """Takes q, sinks, keys, values and lengths. With `bits`, the keys hold the values too."""
 
     heads: int
     kv_heads: int
@@ -117,7 +119,7 @@ class CachedAttention(Operation):
     scale: float
     window: int | None
     sinks: bool = False
-    quantization: Quantization | None = None
+    bits: int | None = None
     queries: int = 1  # What the kernel is shaped for. It takes any number.
     splits: bool = False  # Threadgroups share out the keys, and a second kernel merges.
 
@@ -143,16 +145,16 @@ class CachedAttention(Operation):
     def trial(self, *inputs: Any) -> Case | None:
         """On CUDA, MLX's masked route makes cuDNN plan each new shape, so ours always runs. So it
         does when decoding from a quantized cache, all of which MLX would unpack at each step."""
-        if backend() == "cuda" or (self.quantization and self.queries <= _MOST_DECODED):
+        if backend() == "cuda" or (self.bits and self.queries <= _MOST_DECODED):
             return None
-        rows, _, capacity, _ = inputs[-2].shape
+        rows, _, capacity, _ = inputs[2].shape
         batch = max(n for n in _TRIAL_BATCHES if n <= rows)
         capacity = next((n for n in _TRIAL_CAPACITIES if capacity <= n), _TRIAL_CAPACITIES[-1])
         affordable = _MOST_TRIAL_ENTRIES // (2 * batch * self.kv_heads * self.width)
         return self.case(batch, min(capacity, max(affordable, _TRIAL_CAPACITIES[0])))
 
     def case(self, batch: int, capacity: int) -> Case:
-        bits = f" of {self.quantization.bits} bits" if self.quantization else ""
+        bits = f" of {self.bits} bits" if self.bits else ""
         detail = f"{capacity * 3 // 4:,} keys{bits}"
         return Case(self, batch, capacity, "small", chained=True, detail=detail)
 
@@ -182,7 +184,7 @@ class CachedAttention(Operation):
         return (mixed.reshape(q.shape),)
 
     def forward(self, *inputs: Any) -> Arrays:
-        names = ("q", "sinks", "k_scales", "k_biases", "v_scales", "v_biases", "k", "v", "lengths")
+        names = ("q", "sinks", "k", "v", "lengths")
         arrays = {**dict(zip(names, inputs, strict=True)), **MaskArrays().for_kernel()}
         q = arrays["q"] = arrays["q"].swapaxes(1, 2)  # As `split_qkv` stores it: nothing is copied.
         batch, queries, heads, width = q.shape
@@ -191,7 +193,7 @@ class CachedAttention(Operation):
         constants = {
             **Mask(window=self.window).constants(),
             **tiling.constants(),
-            **dict(zip(("BITS", "SHARING"), self.quantization or (), strict=False)),
+            **(self._form.constants() if self._form else {}),
             "HEADS": heads,
             "KV_HEADS": self.kv_heads,
             "WIDTH": width,
@@ -220,7 +222,7 @@ class CachedAttention(Operation):
     def backward(self, inputs: Sequence[Any], cotangents: Arrays, outputs: Arrays) -> Inputs:
         """Nothing trains through a cache, so the reference's gradient will do."""
         gradients = iter(float_vjp(self.reference, inputs, cotangents)[1])
-        before_integers = inputs[: -3 if self.quantization else -1]
+        before_integers = inputs[: -3 if self.bits else -1]
         return [None if x is None else next(gradients) for x in before_integers]
 
     def sample(self, batch: int, length: int) -> Inputs:
@@ -229,14 +231,14 @@ class CachedAttention(Operation):
         q = noise(0, (batch, queries, self.heads, self.width), self.dtype).swapaxes(1, 2)
         q /= self.scale * self.width**0.5  # Large scores would magnify rounding.
         k, v = (noise(n, (batch, self.kv_heads, length, self.width), self.dtype) for n in (1, 2))
-        steps: Sequence[mx.array | None] = [None] * 4
-        if self.quantization:
-            bits, group_size = self.quantization
-            (k, *k_steps), (v, *v_steps) = (mx.quantize(x, group_size, bits) for x in (k, v))
-            steps = [*k_steps, *v_steps]
+        stored = (*self._form.reference(k, v), None) if self._form else (k, v)
         sinks = noise(3, (self.heads,), self.dtype) if self.sinks else None
         lengths = mx.array([length * 3 // 4 // (1 + row % 2) for row in range(batch)])
-        return q, sinks, *steps, k, v, lengths
+        return q, sinks, *stored, lengths
+
+    @property
+    def _form(self) -> QuantizeKv | None:
+        return QuantizeKv(self.dtype, self.width, self.bits) if self.bits else None
 
     @property
     def _tiling(self) -> Tiling:
@@ -255,12 +257,11 @@ class CachedAttention(Operation):
         return parts_to_fill_gpu(self._threadgroups(batch, queries), most)
 
     def _unpacked(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        q, sinks, *steps, keys, values, lengths = inputs
-        if self.quantization:
-            bits, group_size = self.quantization
-            steps = [mx.stop_gradient(x) for x in steps]
-            keys = mx.dequantize(keys, steps[0], steps[1], group_size, bits)
-            values = mx.dequantize(values, steps[2], steps[3], group_size, bits)
+        q, sinks, keys, values, lengths = inputs
+        if self._form:
+            keys, values = (
+                x.astype(q.dtype) for x in self._form.decoded((mx.stop_gradient(keys),))
+            )
         return q, sinks, keys, values, lengths
 
     def _visible(self, lengths: mx.array, queries: int, capacity: int) -> mx.array:
@@ -289,5 +290,5 @@ def timing_cases(batch: int) -> list[Case]:
     """One token: after a short chat with a 0.5B model, and after a long prompt with a 4B one."""
     small = CachedAttention(mx.bfloat16, 14, 2, 64, 64**-0.5, None)
     large = CachedAttention(mx.bfloat16, 32, 8, 128, 128**-0.5, None, splits=True)
-    quantized = replace(large, quantization=Quantization(8, 64))
+    quantized = replace(large, bits=8)
     return [small.case(1, 512), large.case(1, 8192), quantized.case(1, 8192)]

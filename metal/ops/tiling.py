@@ -25,6 +25,7 @@ class _Limits(NamedTuple):
     fragments: int  # Fragments of rows for each SIMD group.
     forward: _Budget
     backward: _Budget
+    decoding: _Budget  # For a single fragment of rows.
     busy_threadgroups: int  # Enough to fill the largest chip.
 
 
@@ -37,6 +38,7 @@ _METAL = _Limits(
     fragments=1,
     forward=_Budget(columns=128, tile_entries=2048),
     backward=_Budget(columns=64, tile_entries=1024),
+    decoding=_Budget(columns=128, tile_entries=2048),
     busy_threadgroups=320,
 )
 # From timings on an H100.
@@ -46,6 +48,7 @@ _CUDA = _Limits(
     fragments=2,
     forward=_Budget(columns=256, tile_entries=8192),
     backward=_Budget(columns=128, tile_entries=4096),
+    decoding=_Budget(columns=256, tile_entries=4096),
     busy_threadgroups=500,
 )
 
@@ -94,7 +97,7 @@ def _tiling(
     limits: _Limits, kernel: Kernel, dtype: mx.Dtype, width: int, rows: int | None
 ) -> Tiling:
     budget = limits.forward if kernel == "attention" else limits.backward
-    fragments = 1 if rows and rows <= 8 else limits.fragments
+    budget, fragments = (limits.decoding, 1) if rows and rows <= 8 else (budget, limits.fragments)
     slices = power_of_two(ceil_div(width, budget.columns))
     threads = 128 if slices == 1 else 256
     if rows and (with_rows := power_of_two(ceil_div(rows, 8 * fragments))) * slices <= 4:

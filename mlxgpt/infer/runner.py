@@ -13,6 +13,7 @@ import mlx.nn as nn
 from mlxgpt.device.machine import backend, compiled, compute_dtype
 from mlxgpt.errors import InputError
 from mlxgpt.integers import power_of_two, round_up
+from mlxgpt.metal import forward_only
 from mlxgpt.model.cache import Arrays, Cache, RecurrentInputs, Step, capacity_for
 from mlxgpt.model.linear import Linear
 from mlxgpt.model.network import Network, flattened
@@ -120,7 +121,7 @@ class CachedRunner:
         self.pass_tokens = _LONG_CHUNK if on_cuda or is_sparse else PROMPT_CHUNK
         padding = _LONG_CHUNK if on_cuda else 32
         self.pass_padding = padding if self.new_cache().reach else 0
-        self._halfway: Arrays = ()  # Of the last step.
+        self._halfway: Arrays = ()  # Of the last compiled step.
 
     def new_cache(self) -> Cache:
         return _new_cache(self.network)
@@ -180,9 +181,8 @@ class CachedRunner:
         a step waits for that half of the last one, while the other half keeps the device busy."""
         mx.eval(self._halfway)
         logits = self.logits(cache, ids)
-        if self._halfway:
-            mx.async_eval(self._halfway)
-            mx.eval(ids)
+        mx.async_eval(self._halfway)
+        mx.eval(ids)
         return logits
 
     def _run(
@@ -218,7 +218,8 @@ def _step_logits(
     for layer, own in zip(layers, arrays, strict=True):
         layer.arrays = own
     step = Step(layers, lengths, ids.shape[1], in_window)
-    logits = network.head(network(ids, cache=step))
+    with forward_only():
+        logits = network.head(network(ids, cache=step))
     after = [layer.arrays for layer in layers]
     return logits, step.halfway, after, step.recurrent_inputs if is_marked else {}
 

@@ -32,6 +32,12 @@ _ACTIVATIONS: dict[Activation, Callable[[mx.array], mx.array]] = {
 }
 
 
+def fused_unit(activation: Activation | ClampedGate) -> metal.SigmoidUnit | None:
+    """The activation as the gate kernels take it, if they do."""
+    function = None if isinstance(activation, ClampedGate) else _ACTIVATIONS[activation]
+    return function if isinstance(function, metal.SigmoidUnit) else None
+
+
 def activate(x: mx.array, activation: Activation | ClampedGate, gated: bool) -> mx.array:
     """If `gated`, the first half of the last axis is activated and multiplies the second."""
     if isinstance(activation, ClampedGate):

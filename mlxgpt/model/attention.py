@@ -44,7 +44,7 @@ class Attention(nn.Module):
         if spec.kv_from is None:
             source, (q, k, v) = self.layer, self._split(projected, shared.positions)
             if shared.kv_bits and not spec.window:
-                k, v = rounded(k, shared.kv_bits), rounded(v, shared.kv_bits)
+                k, v = rounded(k, v, shared.kv_bits)
         else:
             source, q = spec.kv_from, self._queries(projected, shared.positions)
             k, v = shared.keys[source]

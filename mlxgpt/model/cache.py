@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import mlx.core as mx
 
@@ -112,7 +112,7 @@ class KeyValueCache(LayerCache):
     def store(self, k: mx.array, v: mx.array, step: Step) -> None:
         """Both are (B, H, T, D)."""
         place = step.windowed if self.window else step.whole
-        pairs = zip(self.arrays, self._encoded(k) + self._encoded(v), strict=True)
+        pairs = zip(self.arrays, self._encoded(k, v), strict=True)
         if isinstance(start := place.filled, int):
             # Assigning to a slice rebinds the Python object, which another cache may hold.
             copies = [(mx.array(array), new) for array, new in pairs]
@@ -128,21 +128,23 @@ class KeyValueCache(LayerCache):
         window = self.window
         if isinstance(filled := (step.windowed if window else step.whole).filled, int):
             seen = slice(max(0, filled + 1 - window) if window else 0, filled + q.shape[2])
-            k, v = map(self._decoded, self._keys_and_values(seen))
+            k, v = self._decoded(self._stored(seen))
             return attention(q, k, v, scale=scale, window=window, sinks=sinks)
-        keys, values = self._keys_and_values(slice(step.longest) if step.longest else None)
-        return cached_attention(q, keys, values, filled, scale=scale, window=window, sinks=sinks)
+        stored = self._stored(slice(step.longest)) if step.longest else self.arrays
+        return self._attention(q, stored, filled, scale=scale, window=window, sinks=sinks)
 
-    def _keys_and_values(self, tokens: slice | None) -> tuple[Arrays, Arrays]:
-        arrays = tuple(x[:, :, tokens] for x in self.arrays) if tokens else self.arrays
-        return arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+    def _stored(self, tokens: slice) -> Arrays:
+        return tuple(x[:, :, tokens] for x in self.arrays)
 
-    def _encoded(self, x: mx.array) -> Arrays:
-        """The arrays that keys or values are stored as."""
-        return (x,)
+    def _encoded(self, k: mx.array, v: mx.array) -> Arrays:
+        """The arrays that keys and values are stored as."""
+        return k, v
 
-    def _decoded(self, stored: Sequence[mx.array]) -> mx.array:
-        return stored[0]
+    def _decoded(self, stored: Arrays) -> Arrays:
+        return stored
+
+    def _attention(self, q: mx.array, stored: Arrays, filled: mx.array, **options: Any) -> mx.array:
+        return cached_attention(q, stored[0], stored[1], filled, **options)
 
 
 class RecurrentState(LayerCache):

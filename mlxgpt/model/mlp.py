@@ -8,10 +8,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlxgpt.architecture import Architecture, DenseSpec, ExpertsSpec
-from mlxgpt.model.activations import activate
+from mlxgpt.model.activations import activate, fused_unit
 from mlxgpt.model.linear import ExpertBank, Linear, Router
 from mlxgpt.model.lora_layers import before_rescaling
 from mlxgpt.model.norm import Norm
+from mlxgpt.model.quantize import gated_product
 from mlxgpt.model.recompute import recomputed
 
 # From this many choices on, they are sorted by expert, so that each expert is read only once.
@@ -27,6 +28,8 @@ class MLP(nn.Module):
 
     def __call__(self, x: mx.array, stream: mx.array) -> mx.array:
         """`x` is the residual `stream` after the block's norm."""
+        if not self.training and self.spec.gated and (unit := fused_unit(self.spec.activation)):
+            return self.down(gated_product(self.up, x, unit))
         down, rescale = before_rescaling(self.down)
 
         def finish(up: mx.array) -> mx.array:

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map, tree_unflatten
 
+from mlxgpt import metal
 from mlxgpt.errors import InputError
 from mlxgpt.model.linear import (
     Joined,
@@ -55,8 +56,18 @@ class _Embedding(nn.QuantizedEmbedding):
 def _product(layer: nn.Module, x: mx.array) -> mx.array:
     if is_better_expanded(layer, x):
         return expanded_product(layer, x, lambda x, matrix: x @ matrix.T)
-    stored = layer.weight, layer.scales, layer.get("biases")
-    return mx.quantized_matmul(x, *stored, True, layer.group_size, layer.bits, layer.mode)
+    if layer.mode == "affine":
+        return metal.quantized_product(x, (layer.weight, layer.scales, layer.biases), layer.bits)
+    form = layer.group_size, layer.bits, layer.mode
+    return mx.quantized_matmul(x, layer.weight, layer.scales, None, True, *form)
+
+
+def gated_product(layer: nn.Module, x: mx.array, unit: metal.SigmoidUnit) -> mx.array:
+    """`gate(layer(x), unit)`. A bare quantized layer may give it in one dispatch."""
+    is_bare = isinstance(layer, _Linear) and layer.mode == "affine" and "bias" not in layer
+    if not is_bare or is_better_expanded(layer, x):
+        return metal.gate(layer(x), unit)
+    return metal.quantized_product(x, (layer.weight, layer.scales, layer.biases), layer.bits, unit)
 
 
 def quantization_of(tensors: Mapping[str, mx.array], shape: tuple[int, ...]) -> Quantization | None:

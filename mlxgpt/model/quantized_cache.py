@@ -1,46 +1,42 @@
 """Keys and values in 4 or 8 bits, for long contexts."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
 from mlxgpt.errors import InputError
+from mlxgpt.metal import QuantizeKv, quantize_kv, quantized_attention
 from mlxgpt.model.cache import Arrays, Cache, KeyValueCache, LayerCache
 
-_GROUP_SIZES = {8: (64, 32), 4: (32,)}  # By bits, in order of preference.
 
-
-def _group_size(width: int, bits: int) -> int:
-    if not (sizes := [size for size in _GROUP_SIZES[bits] if width % size == 0]):
+def _form(keys: mx.array, bits: int) -> QuantizeKv:
+    if (width := keys.shape[3]) % 32:
         raise InputError(
             f"--kv-bits needs a head size that is a multiple of 32; this model's is {width}."
         )
-    return sizes[0]
+    return QuantizeKv(keys.dtype, width, bits)
 
 
-def rounded(x: mx.array, bits: int) -> mx.array:
-    """Keys or values as a `QuantizedCache` would give them back."""
-    group_size = _group_size(x.shape[3], bits)
-    codes, scales, biases = mx.quantize(x, group_size, bits)
-    return mx.dequantize(codes, scales, biases, group_size, bits)
+def rounded(k: mx.array, v: mx.array, bits: int) -> Arrays:
+    """Keys and values as a `QuantizedCache` would give them back."""
+    return _form(k, bits).decoded((quantize_kv(k, v, bits),))
 
 
 class QuantizedCache(KeyValueCache):
-    """Holds the three arrays that `mx.quantize` makes of the keys, then those of the values."""
+    """Holds the one array that `quantize_kv` makes of the keys and values."""
 
     def __init__(self, plain: KeyValueCache, bits: int) -> None:
-        width = plain.arrays[0].shape[3]
-        self.bits, self.group_size = bits, _group_size(width, bits)
-        lead, dtype = plain.arrays[0].shape[:3], plain.arrays[0].dtype
-        scales = mx.zeros((*lead, width // self.group_size), dtype)
-        self.arrays = (mx.zeros((*lead, width * bits // 32), mx.uint32), scales, scales) * 2
+        self._form = _form(plain.arrays[0], bits)
+        self.arrays = (mx.zeros((*plain.arrays[0].shape[:3], self._form.row_words), mx.uint32),)
 
-    def _encoded(self, x: mx.array) -> Arrays:
-        return tuple(mx.quantize(x, self.group_size, self.bits))
+    def _encoded(self, k: mx.array, v: mx.array) -> Arrays:
+        return (quantize_kv(k, v, self._form.bits),)
 
-    def _decoded(self, stored: Sequence[mx.array]) -> mx.array:
-        codes, scales, biases = stored
-        return mx.dequantize(codes, scales, biases, self.group_size, self.bits)
+    def _decoded(self, stored: Arrays) -> Arrays:
+        return self._form.decoded(stored)
+
+    def _attention(self, q: mx.array, stored: Arrays, filled: mx.array, **options: Any) -> mx.array:
+        return quantized_attention(q, stored[0], filled, bits=self._form.bits, **options)
 
 
 def quantized(cache: Cache, bits: int) -> Cache:
@@ -51,6 +47,6 @@ def quantized(cache: Cache, bits: int) -> Cache:
             return QuantizedCache(layer, bits)
         return layer
 
-    if bits not in _GROUP_SIZES:
+    if bits not in (4, 8):
         raise InputError(f"kv_bits must be 4 or 8, not {bits!r}.")
     return Cache(list(map(converted, cache.layers)))

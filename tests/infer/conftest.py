@@ -7,11 +7,7 @@ from mlxgpt.device import machine
 @pytest.fixture(params=["cpu", "metal", "cuda"])
 def any_backend(request, monkeypatch):
     """Takes each back end's branches (fixed shapes, padding, masks) on the device that is here."""
-    for module in (
-        "mlxgpt.infer.runner",
-        "mlxgpt.infer.runner",
-        "mlxgpt.metal.ops.cached_attention",
-    ):
+    for module in ("mlxgpt.infer.runner", "mlxgpt.metal.ops.cached_attention"):
         monkeypatch.setattr(f"{module}.backend", lambda: request.param)
 
 

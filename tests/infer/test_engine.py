@@ -253,6 +253,22 @@ def test_a_step_writes_into_the_cache_and_does_not_copy_it(any_backend):
     assert mx.get_peak_memory() - before < cache.arrays[0].nbytes / 2
 
 
+@pytest.mark.parametrize("layers", [1, 2])
+def test_running_ahead_does_not_copy_the_cache(any_backend, layers):
+    """So few layers that MLX would queue a whole step while the last still reads the cache."""
+    runner = tiny_model(layers=layers, head_dim=64, context=40_000).engine.runner()
+    cache, ids = runner.new_cache(), mx.array([[5]])
+    cache.advance(32_000, {})
+    for steps in (1, 6):  # The first step allocates and compiles.
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        for _ in range(steps):
+            ids = runner.start_logits(cache, ids).argmax(axis=-1)
+            mx.async_eval(ids)
+        mx.synchronize()
+    assert mx.get_peak_memory() - before < cache.arrays[0].nbytes / 2
+
+
 def test_one_requests_nans_do_not_reach_the_next(any_backend):
     model, prefix = tiny_model(), random_ids(20)
     model.bundle.network.embedding.weight[210] = mx.nan

@@ -78,8 +78,21 @@ def test_a_quantized_cache_is_read_by_our_kernel(mac, workdir):
         return [token.logprob for token in tokens]
 
     found = logprobs(kv_bits=8)
-    assert metal.kernels_used()["cached_attention"] == "metal"
+    assert {metal.kernels_used()[name] for name in ("quantize_kv", "cached_attention")} == {"metal"}
     assert found == pytest.approx(logprobs(kernels="builtin"), abs=0.02)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_decoding_multiplies_quantized_matrices_with_our_kernel(mac, base, bits):
+    def logprobs(kernels):
+        model = mlxgpt.load(base, dtype="float32", bits=bits, kernels=kernels)
+        *tokens, _ = model.events([5], max_tokens=3, temperature=0, top_logprobs=0)
+        return [token.logprob for token in tokens]
+
+    found = logprobs("auto")
+    assert metal.kernels_used()["quantized_product"] == "metal"
+    assert "gate" not in metal.kernels_used()
+    assert found == pytest.approx(logprobs("builtin"), abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def test_our_names_are_not_in_the_text_that_mlx_puts_first():
     files = ("utils.h", "bf16.h", "bf16_math.h", "complex.h", "defines.h", "logging.h")
     preamble = re.sub(r"//.*", "", "".join((headers / name).read_text() for name in files))
     ours = "".join(text for name, text in sources().items() if not name.endswith(".cuh"))
-    defined = set(re.findall(r"^(?:#define|struct|METAL_FUNC \S+) (\w+)", ours, re.MULTILINE))
+    defined = set(re.findall(r"^(?:#define|struct|METAL_FUNC [^(]+) (\w+)", ours, re.MULTILINE))
     assert {"EACH", "Floats", "team_sum"} <= defined
     assert not defined & set(re.findall(r"\w+", preamble))
     assert not set(re.findall(r"#define (\w+)", preamble)) & set(re.findall(r"\w+", ours))

@@ -31,9 +31,11 @@ def attend(width=64, length=LENGTH, **options):
 
 def decode(capacity=64, bits=None):
     q, cache = random(1, 2, 1, 32), random(1, 1, capacity, 32)
-    stored = mx.quantize(cache, 32, bits) if bits else cache
     with metal.forward_only():
-        return metal.cached_attention(q, stored, stored, mx.array([40]), scale=0.1)
+        if bits:
+            stored = metal.quantize_kv(cache, cache, bits)
+            return metal.quantized_attention(q, stored, mx.array([40]), bits=bits, scale=0.1)
+        return metal.cached_attention(q, cache, cache, mx.array([40]), scale=0.1)
 
 
 def planned(width=64, **options):

@@ -1,11 +1,13 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
 from support.kernels import DTYPES, ON_GPU, assert_close, ran_custom, random
 
 from mlxgpt import metal
-from mlxgpt.metal import launch
-from mlxgpt.metal.ops.cached_attention import CachedAttention, Quantization
+from mlxgpt.metal import QuantizeKv, launch
+from mlxgpt.metal.ops.cached_attention import CachedAttention
 from mlxgpt.metal.verdicts import check
 
 F32, F16, BF16 = DTYPES
@@ -30,12 +32,17 @@ def sample(lengths, queries, width, dtype=F32, heads=(4, 2), spare=0):
     return q, *(random(batch, heads[1], capacity, width, dtype=dtype, seed=n) for n in (1, 2))
 
 
-def assert_attends(q, keys, values, lengths, stored=None, **options):
+def assert_attends(q, keys, values, lengths, stored=None, bits=None, **options):
     scale = 2 * q.shape[3] ** -0.5
-    with metal.forward_only():
-        found = metal.cached_attention(
-            q, *(stored or (keys, values)), mx.array(lengths), scale=scale, **options
+    attend = metal.cached_attention
+    if bits:
+        attend, stored = (
+            partial(metal.quantized_attention, bits=bits),
+            [metal.quantize_kv(keys, values, bits)],
         )
+        keys, values = QuantizeKv(q.dtype, q.shape[3], bits).decoded(stored)
+    with metal.forward_only():
+        found = attend(q, *(stored or (keys, values)), mx.array(lengths), scale=scale, **options)
     expected = one_query_at_a_time(q, keys, values, lengths, scale, **options)
     assert found.dtype == q.dtype
     np.testing.assert_allclose(np.array(found.astype(F32)), expected, atol=TOLERANCES[q.dtype])
@@ -73,20 +80,19 @@ def test_a_sink_counts_once_however_the_keys_are_split(either, lengths, queries)
 
 
 @pytest.mark.parametrize(
-    ("bits", "group_size", "width", "dtype", "lengths", "queries"),
+    ("bits", "width", "dtype", "lengths", "queries", "window"),
     [
-        (8, 64, 128, BF16, [600, 17], 1),
-        (4, 32, 96, F32, [70], 3),
-        (4, 64, 64, F16, [0], 1),  # So few scales that Metal has them in another address space.
-        (8, 128, 256, F32, [30], 20),
+        (8, 128, BF16, [600, 17], 1, None),
+        (4, 96, F32, [70], 3, None),
+        (4, 32, F16, [0], 1, None),
+        (8, 256, F32, [30], 20, None),
+        (8, 96, BF16, [900, 650], 2, 600),
+        (4, 512, BF16, [40], 1, None),
     ],
     ids=str,
 )
-def test_a_quantized_cache(either, bits, group_size, width, dtype, lengths, queries):
-    q, *cache = sample(lengths, queries, width, dtype)
-    stored = [mx.quantize(x, group_size, bits) for x in cache]
-    keys, values = (mx.dequantize(*x, group_size, bits) for x in stored)
-    assert_attends(q, keys, values, lengths, stored)
+def test_a_quantized_cache(either, bits, width, dtype, lengths, queries, window):
+    assert_attends(*sample(lengths, queries, width, dtype), lengths, bits=bits, window=window)
     assert ran_custom("cached_attention") == (either == "custom")
 
 
@@ -118,14 +124,15 @@ def test_only_a_long_walk_takes_a_second_dispatch(custom, monkeypatch, length, w
 @pytest.mark.parametrize("bits", [None, 8])
 def test_queries_and_sinks_have_a_gradient(either, bits):
     q, *cache = sample([17], 3, 32)
-    stored = [mx.quantize(x, 32, bits) for x in cache] if bits else cache
-    plain = [mx.dequantize(*x, 32, bits) for x in stored] if bits else cache
+    stored = [metal.quantize_kv(*cache, bits)] if bits else cache
+    plain = QuantizeKv(F32, 32, bits).decoded(stored) if bits else cache
+    attend = partial(metal.quantized_attention, bits=bits) if bits else metal.cached_attention
 
     def gradients(attend, *more):
         inputs = [q, random(4)]
         return mx.vjp(lambda q, sinks: attend(q, *more, scale=0.3, sinks=sinks), inputs, [q])[1]
 
-    found = gradients(metal.cached_attention, *stored, mx.array([17]))
+    found = gradients(attend, *stored, mx.array([17]))
     for ours, wanted in zip(found, gradients(metal.attention, *plain), strict=True):
         assert_close(ours, wanted, TOLERANCES[F32])
 
@@ -135,11 +142,11 @@ def test_queries_and_sinks_have_a_gradient(either, bits):
     [
         ("mask.h", "key.place <= query.place &&", "key.place <= query.place + 1 &&"),
         ("attention_merge.metal", "sum += weight;", "sum += 1.0f;"),
-        ("quantized.h", "scale, bias);", "scale, -bias);"),
+        ("quantized.h", "side * WIDTH +", ""),
     ],
 )
 def test_the_self_check_passes_it_and_catches_a_fault(gpu, spoil, file, old, new):
-    operation = CachedAttention(BF16, 4, 2, 64, 0.2, None, False, Quantization(4, 32), 4, True)
+    operation = CachedAttention(BF16, 4, 2, 64, 0.2, None, False, 4, 4, True)
     assert check(operation).failure is None
     spoil(file, old, new)
     assert "disagrees" in check(operation).failure
@@ -149,9 +156,7 @@ Q, CACHE, LENGTHS = mx.zeros((2, 4, 1, 64)), mx.zeros((2, 2, 9, 64)), mx.array([
 WRONG = {
     "lengths (1,)": (CACHE, CACHE, LENGTHS[:1]),
     "of q's width": (CACHE[..., :8], CACHE[..., :8], LENGTHS),
-    "stored alike": (mx.quantize(CACHE), CACHE, LENGTHS),
-    "4 or 8 bits": (mx.quantize(CACHE, bits=2), mx.quantize(CACHE, bits=2), LENGTHS),
-    "affine": (mx.quantize(CACHE, mode="mxfp4"), mx.quantize(CACHE, mode="mxfp4"), LENGTHS),
+    "keys and values alike": (CACHE[:, :, :5], CACHE, LENGTHS),
 }
 
 
@@ -160,3 +165,10 @@ def test_a_wrong_argument_is_named(named):
     with pytest.raises(ValueError) as caught:
         metal.cached_attention(Q, *WRONG[named], scale=1.0)
     assert named in str(caught.value)
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(4, F32), (8, BF16)])
+def test_a_cache_that_was_quantized_otherwise_is_refused(bits, dtype):
+    cache = metal.quantize_kv(CACHE.astype(dtype), CACHE.astype(dtype), bits)
+    with pytest.raises(ValueError, match="in 8 bits, of q's width and dtype"):
+        metal.quantized_attention(Q, cache, LENGTHS, bits=8, scale=1.0)
