@@ -11,8 +11,10 @@ const int row = metal::min(index / LANES, rows - 1);
 const int64_t start = int64_t(row) * WIDTH;
 
 #ifdef HAS_GAIN
-Floats<N> gains[CHUNKS];  // Asked for first, so that a lone row does not wait for memory twice.
-EACH(chunk, CHUNKS) {
+// Where registers allow, gains are asked for first, so that a lone row waits for memory only once.
+constexpr bool EARLY = CHUNKS <= 4;
+Floats<N> gains[CHUNKS];
+EACH(chunk, EARLY ? CHUNKS : 0) {
   gains[chunk] = load_floats<N>(gain + metal::min((chunk * LANES + index % LANES) * N, WIDTH - N));
 }
 #endif
@@ -42,7 +44,7 @@ EACH(chunk, CHUNKS) {
   if (stores && column < WIDTH) {
     Floats<N> normed = scaled(values[chunk], inverse_rms);
 #ifdef HAS_GAIN
-    normed = product(normed, gains[chunk]);
+    normed = product(normed, EARLY ? gains[chunk] : load_floats<N>(gain + column));
 #endif
     store_floats(y + start + column, normed);
 #ifdef HAS_RESIDUAL

@@ -83,8 +83,8 @@ class QuantizedProduct(Operation):
     def forward(self, *inputs: Any) -> Arrays:
         arrays = dict(zip(("x", "words", "scales", "biases"), inputs, strict=True))
         outputs, unit = len(arrays["words"]), self.unit or SILU
-        # A lane holds all its weights in registers. With several rows, more lanes cost more sums.
-        turns = 3 if self.rows == 1 else 5
+        # A lane holds all its weights in registers, beside each row's sums. CUDA gives it more.
+        turns = 3 if self.rows == 1 else 5 if backend() == "cuda" else 2
         lanes = power_of_two(ceil_div(self.width, _PIECE * turns))
         lanes = min(max(lanes, SIMD_WIDTH), _MOST_LANES)
         constants = {
@@ -104,10 +104,11 @@ class QuantizedProduct(Operation):
         return (*launch(self.name, self.dtype, constants, arrays, wanted, threads, group=group),)
 
     def sample(self, batch: int, length: int) -> Arrays:
-        """The matrix has twice `length` outputs."""
-        matrix = noise(1, (2 * length, self.width), self.dtype) * self.width**-0.5
-        x = noise(0, (self.rows, self.width), self.dtype)
-        return x, *mx.quantize(matrix, self.group_size, self.bits)
+        """The matrix has twice `length` outputs. They repeat, so a large one is quickly made."""
+        few = noise(1, (2 * self.check_length, self.width), self.dtype) * self.width**-0.5
+        outputs = mx.arange(2 * length) % len(few)
+        matrix = (part[outputs] for part in mx.quantize(few, self.group_size, self.bits))
+        return noise(0, (self.rows, self.width), self.dtype), *matrix
 
 
 def timing_cases(batch: int) -> list[Case]:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 
@@ -15,6 +15,7 @@ from mlxgpt.device import machine
 from mlxgpt.device.timing import alternate
 from mlxgpt.infer.api import load
 from mlxgpt.infer.engine import Variants
+from mlxgpt.infer.runner import CachedRunner
 from mlxgpt.infer.sampler import choose
 from mlxgpt.settings.sampling import Sampling
 
@@ -37,10 +38,12 @@ class Ours:
         return sum(len(one.token_ids) for one in done)
 
     def step_after(self, prompt: Sequence[int]) -> Step:
-        runner = Variants(self.model.bundle.network).runner()  # Not the MLX thread's own.
+        # Not the MLX thread's own.
+        runner = cast(CachedRunner, Variants(self.model.bundle.network).runner())
         cache = runner.new_cache()
         runner.read(cache, prompt)
-        return lambda ids: choose(runner.logits(cache, ids), [Sampling(temperature=0)], [[0.0]])
+        greedy = [Sampling(temperature=0)]
+        return lambda ids: choose(runner.lazy_step(cache, ids)[0], greedy, [[0.0]])
 
     def ends(self) -> tuple[Any, Any]:
         """The embedding and the untied head."""

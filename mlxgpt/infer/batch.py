@@ -144,7 +144,7 @@ class RunningBatch:
 
     def _launch(self, ids: mx.array, drafts: list[int], ahead: int) -> _Step:
         self.cache.park([index for index, row in enumerate(self._rows) if not row])
-        step = _Step(drafts, self.runner.start_logits(self.cache, ids))
+        step = _Step(drafts, self.runner.logits(self.cache, ids))
         if any(one.follows_text for row in self._rows if row for one in row.processors):
             mx.async_eval(step.logits)
         else:

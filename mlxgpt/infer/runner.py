@@ -71,10 +71,10 @@ class Runner(Protocol):
         """A cache with each of `rows` after what a cache of one row holds."""
 
     def logits(self, cache: Any, ids: mx.array) -> mx.array:
-        """Add (rows, width) tokens to the cache, and give lazy (rows, width, vocabulary) logits."""
+        """Add (rows, width) tokens to the cache, and give (rows, width, vocabulary) logits.
 
-    def start_logits(self, cache: Any, ids: mx.array) -> mx.array:
-        """As `logits`, for `ids` that the device may still be computing. It may begin the work."""
+        The device may still be computing `ids`. The logits are lazy, though their work may begin.
+        """
 
 
 def runner_for(network: Network, kv_bits: int | None = None) -> Runner:
@@ -121,7 +121,7 @@ class CachedRunner:
         self.pass_tokens = _LONG_CHUNK if on_cuda or is_sparse else PROMPT_CHUNK
         padding = _LONG_CHUNK if on_cuda else 32
         self.pass_padding = padding if self.new_cache().reach else 0
-        self._halfway: Arrays = ()  # Of the last compiled step.
+        self._halfway: Arrays = ()  # Of the last step.
 
     def new_cache(self) -> Cache:
         return _new_cache(self.network)
@@ -163,27 +163,30 @@ class CachedRunner:
         return cache
 
     def logits(self, cache: Cache, ids: mx.array) -> mx.array:
+        """MLX copies a cache to write to it, if work that reads it has not ended. So each half of
+        a step waits for that half of the last one, while the other half keeps the device busy."""
+        last, self._halfway = self._halfway, ()  # A step that fails must not fail the next.
+        mx.eval(last)
+        logits, halfway = self.lazy_step(cache, ids)
+        mx.async_eval(halfway)
+        self._halfway = halfway
+        mx.eval(ids)
+        return logits
+
+    def lazy_step(self, cache: Cache, ids: mx.array) -> tuple[mx.array, Arrays]:
+        """The logits, and on a GPU `Step.halfway`."""
         cache.reserve(ids.shape[1])
         if not self.fixed_shapes:
-            return self.network.head(self._run(cache, ids, fixed_shapes=False))
+            return self.network.head(self._run(cache, ids, fixed_shapes=False)), ()
         before = [layer.arrays for layer in cache.layers]
         in_window = mx.array(held) if (held := cache.in_window) else None
-        logits, self._halfway, after, recurrent_inputs = self._compiled_step(
+        logits, halfway, after, recurrent_inputs = self._compiled_step(
             ids, mx.array(cache.lengths), in_window, before, cache.is_marked
         )
         for layer, arrays in zip(cache.layers, after, strict=True):
             layer.arrays = arrays
         cache.advance(ids.shape[1], recurrent_inputs)
-        return logits
-
-    def start_logits(self, cache: Cache, ids: mx.array) -> mx.array:
-        """MLX copies a cache to write to it, if work that reads it has not ended. So each half of
-        a step waits for that half of the last one, while the other half keeps the device busy."""
-        mx.eval(self._halfway)
-        logits = self.logits(cache, ids)
-        mx.async_eval(self._halfway)
-        mx.eval(ids)
-        return logits
+        return logits, halfway
 
     def _run(
         self, cache: Cache, ids: mx.array, fixed_shapes: bool, starts_early: bool = False
@@ -305,8 +308,6 @@ class StatefulRunner:
         cache.lengths = tuple(length + ids.shape[1] for length in cache.lengths)
         rows = [self.network(ids[row, None], cache=state) for row, state in enumerate(cache.states)]
         return self.network.head(mx.concatenate(rows))
-
-    start_logits = logits
 
 
 def streamline(network: nn.Module) -> None:

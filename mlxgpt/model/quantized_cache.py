@@ -30,7 +30,8 @@ class QuantizedCache(KeyValueCache):
         self.arrays = (mx.zeros((*plain.arrays[0].shape[:3], self._form.row_words), mx.uint32),)
 
     def _encoded(self, k: mx.array, v: mx.array) -> Arrays:
-        return (quantize_kv(k, v, self._form.bits),)
+        dtype = self._form.dtype
+        return (quantize_kv(k.astype(dtype), v.astype(dtype), self._form.bits),)
 
     def _decoded(self, stored: Arrays) -> Arrays:
         return self._form.decoded(stored)

@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -12,6 +13,7 @@ from support.infer import (
     tiny_network,
 )
 
+from mlxgpt.bench.dispatches import count_dispatches
 from mlxgpt.errors import InputError, MlxgptError
 from mlxgpt.infer.api import Model
 from mlxgpt.infer.mlx_thread import MLX_THREAD
@@ -263,10 +265,23 @@ def test_running_ahead_does_not_copy_the_cache(any_backend, layers):
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         for _ in range(steps):
-            ids = runner.start_logits(cache, ids).argmax(axis=-1)
+            ids = runner.logits(cache, ids).argmax(axis=-1)
             mx.async_eval(ids)
         mx.synchronize()
     assert mx.get_peak_memory() - before < cache.arrays[0].nbytes / 2
+
+
+def test_a_step_starts_with_half_its_layers_and_survives_a_failed_start(monkeypatch):
+    monkeypatch.setattr("mlxgpt.infer.runner.backend", lambda: "metal")
+    runner, ids = tiny_model(layers=4).engine.runner(), mx.array([[5]])
+    wanted, _ = runner.lazy_step(runner.new_cache(), ids)
+    with mock.patch.object(mx, "async_eval", side_effect=MemoryError), pytest.raises(MemoryError):
+        runner.logits(failed := runner.new_cache(), ids)
+    found = runner.logits(cache := runner.new_cache(), ids)
+    is_lazy = [count_dispatches(layer.arrays) > 0 for layer in cache.layers]
+    assert is_lazy == [False, False, True, True]
+    assert count_dispatches(failed.layers[0].arrays) > 0
+    assert mx.array_equal(found, wanted)
 
 
 def test_one_requests_nans_do_not_reach_the_next(any_backend):
