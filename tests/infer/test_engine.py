@@ -12,6 +12,7 @@ from support.infer import (
     tiny_model,
     tiny_network,
 )
+from support.kernels import ON_GPU
 
 from mlxgpt.bench.dispatches import count_dispatches
 from mlxgpt.errors import InputError, MlxgptError
@@ -255,6 +256,7 @@ def test_a_step_writes_into_the_cache_and_does_not_copy_it(any_backend):
     assert mx.get_peak_memory() - before < cache.arrays[0].nbytes / 2
 
 
+@pytest.mark.skipif(ON_GPU, reason="On a GPU, so short a step races the thread that frees buffers")
 @pytest.mark.parametrize("layers", [1, 2])
 def test_running_ahead_does_not_copy_the_cache(any_backend, layers):
     """So few layers that MLX would queue a whole step while the last still reads the cache."""

@@ -61,7 +61,8 @@ def test_a_few_rows_times_a_matrix(either, lead, width, outputs, bits, group_siz
 
 @pytest.mark.parametrize(("rows", "bits", "dtype"), [(3, 4, F32), (1, 6, F32), (1, 4, BF16)])
 def test_other_products_are_left_to_mlx(custom, rows, bits, dtype):
-    x, matrix = random(rows, 64, dtype=dtype), mx.quantize(random(8, 64), 64, bits)
+    # Two groups wide: with one, MLX's own float32 product is wrong on an H100.
+    x, matrix = random(rows, 128, dtype=dtype), mx.quantize(random(8, 128), 64, bits)
     with metal.forward_only():
         found = metal.quantized_product(x, matrix, bits)
     assert mx.array_equal(found, mx.quantized_matmul(x, *matrix, bits=bits))
