@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 
@@ -211,6 +212,15 @@ class _Costs:
         return int((1 + queued) * (copies + max(backward, update)))
 
     def _activations(self, tokens: int, spared: int) -> float:
+        blocks, backward = self._entries_per_token
+        recomputed = len(blocks) - spared
+        made_again = max(blocks[:recomputed], default=0)  # Buffers are freed a little late.
+        kept = 2 * self.arch.width * recomputed + sum(blocks[recomputed:]) + made_again
+        return self.entry * tokens * (kept + backward)
+
+    @cached_property
+    def _entries_per_token(self) -> tuple[list[float], float]:
+        """What each block keeps, and the most that one takes in its backward pass."""
         arch = self.arch
         work = Workload(self.length, arch.width, machine.backend() != "cpu", self._scores_kept)
         norms = 4 + bool(self.settings.dropout) + 2 * arch.sandwich_norm + arch.scaled_blocks
@@ -222,10 +232,7 @@ class _Costs:
             specs, rest = (layer.mixer, layer.mlp), stream + self.for_magnitudes
             blocks.append(max(rest + sum(spec.kept_per_token(work) for spec in specs), least))
             backward.append(max(rest + sum(s.backward_per_token(work) for s in specs), least))
-        recomputed = len(blocks) - spared
-        made_again = max(blocks[:recomputed], default=0)  # Buffers are freed a little late.
-        kept = 2 * arch.width * recomputed + sum(blocks[recomputed:]) + made_again
-        return self.entry * tokens * (kept + max(backward))
+        return blocks, max(backward)
 
     def _scores_kept(self, spec: AttentionSpec) -> int:
         with metal.using_kernels(self.kernels):
