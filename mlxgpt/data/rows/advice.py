@@ -260,6 +260,11 @@ def _as_chats(columns: Sequence[str]) -> dict[str, str]:
     return {f"learn the chats in {c!r}": _flag("messages-column", c) for c in columns[:1]}
 
 
+def _without(columns: Sequence[str], taken: Sequence[str]) -> list[str]:
+    unwanted = set(taken)
+    return [column for column in columns if column not in unwanted]
+
+
 def _as_pairs(
     columns: Sequence[str], row: Mapping[str, object], shape: Shape | None = None
 ) -> dict[str, str]:
@@ -280,8 +285,9 @@ def _as_pairs(
     if any(map(could_be_input, columns)):
         columns = [column for column in columns if plain_name(column) not in known.SPEAKERS]
     answers = [c for c in columns if c == shape.completion or could_be_answer(c)]
-    inputs = [c for c in columns if c not in answers and (c in shape.prompt or could_be_input(c))]
-    others = [c for c in columns if c not in answers and c not in inputs]
+    rest = _without(columns, answers)
+    inputs = [c for c in rest if c in shape.prompt or could_be_input(c)]
+    others = _without(rest, inputs)
     if not answers:
         if len(others) > 2 or any(isinstance(row.get(c), dict | list) for c in others[:-1]):
             return {}  # They could be a quiz's options or a dozen languages: a guess would mislead.
